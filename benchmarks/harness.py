@@ -1,0 +1,70 @@
+"""Time contenders side by side, each in a process of its own, and print a table."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+WORKER_SETTINGS = [{"num_workers": 0}, {"num_workers": CORES}, {"num_workers": CORES, "persistent_workers": True}]
+
+
+@dataclass
+class Contender:
+    """`make(**settings)` returns something to iterate once per epoch. The best of its `settings` counts."""
+
+    name: str
+    make: Callable[..., Iterable[Any]]
+    settings: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+
+
+def _epochs(contender: Contender, settings: dict[str, Any], epochs: int, results: Any) -> None:
+    try:
+        loader, seconds = contender.make(**settings), []
+    except ModuleNotFoundError as error:
+        results.send(error.name)
+        return
+    # Quick epochs are repeated until they add up to a time that can be trusted.
+    while len(seconds) < epochs or (sum(seconds[1:]) < 1 and len(seconds) < 100):
+        start = time.perf_counter()
+        for _ in loader:
+            pass
+        seconds.append(time.perf_counter() - start)
+    results.send(statistics.median(seconds[1:]))
+
+
+def _measure(contender: Contender, settings: dict[str, Any], epochs: int) -> float | str:
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_epochs, args=(contender, settings, epochs, theirs))
+    process.start()
+    theirs.close()
+    seconds = ours.recv()
+    process.join()
+    return seconds
+
+
+def compare(title: str, samples: int, peers: list[Contender], ours: list[Contender], epochs: int = 4) -> None:
+    """Print samples per second, as the median of the epochs after the first, and our ratio to each peer."""
+    rates: dict[str, tuple[float, dict[str, Any]]] = {}
+    for contender in peers + ours:
+        for settings in contender.settings:
+            seconds = _measure(contender, settings, epochs)
+            if isinstance(seconds, str):
+                print(f"{contender.name} is left out: {seconds} is not installed.")
+                break
+            if samples / seconds > rates.get(contender.name, (0,))[0]:
+                rates[contender.name] = samples / seconds, settings
+    names = [peer.name for peer in peers if peer.name in rates]
+    print(f"\n### {title}\n")
+    print("| | Samples/s | " + "".join(f"x {name} | " for name in names) + "Best settings |")
+    print("|---|--:|" + "--:|" * len(names) + "---|")
+    for name, (rate, settings) in rates.items():
+        ratios = "".join("| " if name in names else f"{rate / rates[peer][0]:.1f} | " for peer in names)
+        shown = ", ".join(f"{key}={value}" for key, value in settings.items())
+        print(f"| {name} | {rate:,.0f} | {ratios}{shown} |", flush=True)

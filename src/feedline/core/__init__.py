@@ -1,0 +1,1 @@
+"""What every other layer shares: batches, protocols, collation, random keys and buffers."""

@@ -1,0 +1,132 @@
+"""Batches on their way through the engine: columns where we made the samples, a list where user code did."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline.core import buffers
+from feedline.core.collate import default_collate
+
+Indices = NDArray[np.int64]
+
+
+class Batch(ABC):
+    __slots__ = ()
+
+    @abstractmethod
+    def rows(self) -> list[Any]:
+        """The samples, as indexing the dataset gives them."""
+
+    @abstractmethod
+    def cut(self, start: int, stop: int) -> Batch:
+        """Some consecutive samples, without a copy."""
+
+    def collate(self) -> Any:
+        """What `default_collate(self.rows())` gives."""
+        return default_collate(self.rows())
+
+    def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
+        """Merge `parts`, which are all of this type, column by column. None if they do not line up."""
+        return None
+
+
+class Rows(Batch):
+    """Arbitrary objects."""
+
+    __slots__ = ("samples",)
+
+    def __init__(self, samples: list[Any]) -> None:
+        self.samples = samples
+
+    def rows(self) -> list[Any]:
+        return self.samples
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return Rows(self.samples[start:stop])
+
+
+class Column(Batch):
+    """Samples along the first axis of an array. `form` is what one sample is: a tensor, an array or a number."""
+
+    __slots__ = ("data", "form")
+
+    def __init__(self, data: Any, form: Literal["tensor", "numpy", "python"] = "tensor") -> None:
+        self.data = data  # A NumPy array, or a tensor where NumPy has no such type or device.
+        self.form = form
+
+    def rows(self) -> list[Any]:
+        if self.form == "tensor":
+            return list(self.collate().unbind())
+        return list(self.data) if self.form == "numpy" else self.data.tolist()
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return Column(self.data[start:stop], self.form)
+
+    def collate(self) -> Any:
+        return torch.from_numpy(self.data) if type(self.data) is np.ndarray else self.data
+
+    def _layout(self) -> tuple[Any, ...]:
+        return self.form, type(self.data), self.data.dtype, self.data.shape[1:], self.data.device
+
+    def merge(self, parts: Sequence[Column], places: Sequence[Indices]) -> Batch | None:
+        if any(part._layout() != self._layout() for part in parts):
+            return None
+        shape = (sum(map(len, places)), *self.data.shape[1:])
+        out = buffers.empty(shape, self.data.dtype) if type(self.data) is np.ndarray else self.data.new_empty(shape)
+        for part, place in zip(parts, places, strict=True):
+            out[place] = part.data
+        return Column(out, self.form)
+
+
+class Record(Batch):
+    """Samples that are tuples, or dicts if there are `names`, with one batch for each field."""
+
+    __slots__ = ("fields", "names")
+
+    def __init__(self, fields: Sequence[Batch], names: Sequence[str] | None = None) -> None:
+        self.fields = fields
+        self.names = names
+
+    def rows(self) -> list[Any]:
+        samples = zip(*[field.rows() for field in self.fields], strict=True)
+        if self.names is None:
+            return list(samples)
+        return [dict(zip(self.names, sample, strict=True)) for sample in samples]
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return Record([field.cut(start, stop) for field in self.fields], self.names)
+
+    def collate(self) -> Any:
+        try:
+            fields = [field.collate() for field in self.fields]
+        except (KeyError, RuntimeError, TypeError):
+            fields = None
+        if fields is None:
+            return super().collate()  # It fails too, but can name the field.
+        return fields if self.names is None else dict(zip(self.names, fields, strict=True))
+
+    def merge(self, parts: Sequence[Record], places: Sequence[Indices]) -> Batch | None:
+        if any(part.names != self.names or len(part.fields) != len(self.fields) for part in parts):
+            return None
+        columns = zip(*[part.fields for part in parts], strict=True)
+        return Record([merge(column, places) for column in columns], self.names)
+
+
+def merge(parts: Sequence[Batch], places: Sequence[Indices]) -> Batch:
+    """One batch in which the samples of `parts[i]` stand at `places[i]`. Each part's places ascend."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if all(type(part) is type(first) for part in parts) and (merged := first.merge(parts, places)) is not None:
+        return merged
+    samples: list[Any] = [None] * sum(map(len, places))
+    for part, place in zip(parts, places, strict=True):
+        for position, sample in zip(place.tolist(), part.rows(), strict=True):
+            samples[position] = sample
+    return Rows(samples)

@@ -1,0 +1,115 @@
+"""torch's collation, into leased buffers and with errors that name the field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core import buffers
+from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
+
+_NUMERIC = frozenset("biufc")
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Turn a list of samples into a batch, exactly as `torch.utils.data.default_collate` does.
+
+    >>> default_collate([(1, "a"), (2, "b")])
+    [tensor([1, 2]), ('a', 'b')]
+    """
+    try:
+        return _collate(batch)
+    except Exception as error:
+        reason = _fault(batch, "sample")
+        if reason is None:
+            raise
+        kind = TypeError if isinstance(error, TypeError) else KeyError if isinstance(error, KeyError) else RuntimeError
+        raise kind(f"Cannot collate this batch: {reason}. Make the samples alike, or pass a collate_fn.") from error
+
+
+def _collate(batch: Sequence[Any]) -> Any:
+    first = batch[0]
+    kind = type(first)
+    collator = collate_fn_map.get(kind)  # Users extend torch's table, and their entries come first.
+    if collator is not None:
+        return _FASTER.get(collator, collator)(batch, collate_fn_map=collate_fn_map)
+    if kind is dict:
+        return {key: _collate([sample[key] for sample in batch]) for key in first}
+    if kind is tuple or kind is list:
+        if len(set(map(len, batch))) > 1:
+            raise RuntimeError("the samples differ in length")
+        return [_collate(field) for field in zip(*batch, strict=True)]
+    table = {key: _FASTER.get(collator, collator) for key, collator in collate_fn_map.items()}
+    return stock_collate(batch, collate_fn_map=table)
+
+
+def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> torch.Tensor:
+    first = batch[0]
+    if first.is_nested or first.layout != torch.strided:
+        raise RuntimeError("nested and sparse tensors cannot be stacked")
+    out = None
+    if first.nbytes * len(batch) >= buffers.SMALL and type(first) is torch.Tensor and not first.is_quantized:
+        dtype = first.dtype
+        if all(tensor.dtype is dtype and tensor.is_cpu and not tensor.requires_grad for tensor in batch):
+            out = buffers.empty_tensor((len(batch), *first.shape), dtype)
+    return torch.stack(tuple(batch), out=out)
+
+
+def _stack_arrays(batch: Sequence[Any], collate_fn_map: Any = None) -> torch.Tensor:
+    dtype, shape = batch[0].dtype, batch[0].shape
+    if dtype.kind not in _NUMERIC:
+        raise TypeError(f"arrays of type {dtype} have no tensor form")
+    if not all(type(array) is np.ndarray and array.dtype == dtype and array.shape == shape for array in batch):
+        return stack_tensors([torch.as_tensor(array) for array in batch])
+    if batch[0].nbytes * len(batch) < buffers.SMALL:
+        return torch.from_numpy(np.array(batch, order="C"))
+    out = buffers.empty((len(batch), *shape), dtype)
+    for row, array in enumerate(batch):
+        out[row] = array
+    return torch.from_numpy(out)
+
+
+def _numbers(dtype: type, stock: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+    def collate(batch: Sequence[Any], collate_fn_map: Any = None) -> Any:
+        array = np.array(batch)
+        return torch.from_numpy(array) if array.dtype == dtype else stock(batch)
+
+    return collate
+
+
+_FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
+    stock_collators[torch.Tensor]: stack_tensors,
+    stock_collators[np.ndarray]: _stack_arrays,
+    stock_collators[int]: _numbers(np.int64, stock_collators[int]),
+    stock_collators[float]: _numbers(np.float64, stock_collators[float]),
+}
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"keys {sorted(map(str, value))}"
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return f"length {len(value)}"
+    return "a number" if isinstance(value, int | float | np.number | np.bool_) else f"type {type(value).__name__}"
+
+
+def _fault(batch: Sequence[Any], field: str) -> str | None:
+    """What keeps `batch` from being collated, or None if we cannot tell."""
+    if len(batch) == 0:
+        return None
+    first, form = batch[0], _form(batch[0])
+    for number, value in enumerate(batch):
+        if _form(value) != form:
+            return f"{field} has {form} at item 0 of the batch, but {_form(value)} at item {number}"
+    if form.startswith(("keys", "length")):
+        keys = first if isinstance(first, Mapping) else range(len(first))
+        faults = (_fault([sample[key] for sample in batch], f"{field}[{key!r}]") for key in keys)
+        return next(filter(None, faults), None)
+    if isinstance(first, np.ndarray) and first.dtype.kind not in _NUMERIC:
+        return f"{field} is an array of {first.dtype}, which has no tensor form"
+    return None if isinstance(first, tuple(collate_fn_map)) else f"{field} has {form}, which has no tensor form"

@@ -1,0 +1,38 @@
+"""A digest of nested data that is the same in every process."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def _feed(state: Any, value: Any) -> None:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        state.update(f"{value.dtype}{tuple(value.shape)}".encode())
+        dense = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
+        state.update(dense.view(torch.uint8).numpy())
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        state.update(f"{value.dtype}{value.shape}".encode())
+        state.update(value.tobytes())
+    elif isinstance(value, bytes):
+        state.update(value)
+    elif isinstance(value, Mapping):
+        _feed(state, list(value.items()))
+    elif isinstance(value, list | tuple | np.ndarray):
+        state.update(b"[")
+        for item in value:
+            _feed(state, item)
+        state.update(b"]")
+    else:  # The text of any other object may hold its address.
+        plain = isinstance(value, str | int | float | np.generic)
+        state.update((f"{value!r}," if plain else type(value).__name__).encode())
+
+
+def digest(value: Any) -> str:
+    state = hashlib.sha256()
+    _feed(state, value)
+    return state.hexdigest()[:32]

@@ -1,0 +1,30 @@
+"""Errors that say where they happened."""
+
+from __future__ import annotations
+
+
+def locate(error: Exception, where: str) -> Exception:
+    """`error` with `where` added, keeping its type and traceback."""
+    if isinstance(error, StopIteration):  # Passed on as it is, it would end the epoch without a word.
+        stopped = RuntimeError(f"StopIteration was raised {where}")
+        stopped.__cause__ = error
+        return stopped
+    plain = (
+        type(error).__str__ in (BaseException.__str__, OSError.__str__)
+        and len(error.args) == 1
+        and type(error.args[0]) is str
+    )
+    if not plain:
+        error.add_note(f"Raised {where}.")
+    elif f"({where})" not in error.args[0]:  # User code may raise one object many times.
+        error.args = (f"{error.args[0]} ({where})",)
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """One line, with whatever `locate` has added."""
+    return " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+
+
+def missing_extra(extra: str, error: ImportError) -> ImportError:
+    return ImportError(f"This needs {error.name!r}, which comes with the `{extra}` extra: install feedline[{extra}].")

@@ -1,0 +1,60 @@
+"""What this process has to work with: its memory, and its place among the ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+# By cgroup version: the folder, the limit, the usage, and the line that counts droppable file pages.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def local_ranks() -> int:
+    """How many ranks share this host. Where no launcher says, as many as it could hold."""
+    for name in _LOCAL_RANKS:
+        if os.environ.get(name, "").isdigit():
+            return max(int(os.environ[name]), 1)
+    return max(min(rank_and_world_size()[1], os.cpu_count() or 1), 1)
+
+
+def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
+    """The room under each memory limit above this process."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in _CGROUPS:
+            continue
+        top, limit, usage, droppable = _CGROUPS[controllers]
+        # In a container the group may be named by a path that only the host has. Its limit is then at the top.
+        for level in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            folder = mount / top / level
+            try:
+                statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - int(statistics.get(droppable, 0))
+                yield int((folder / limit).read_text()) - used
+            except (OSError, ValueError):  # No such group here, or a limit of "max".
+                continue
+
+
+def available_memory(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+    """The bytes that this rank can still use, under the host's, the container's and its own limits."""
+    room = min([psutil.virtual_memory().available, *_cgroup_room(membership, mount)]) // local_ranks()
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        address_space = process.rlimit(psutil.RLIMIT_AS)[0]
+        if address_space != psutil.RLIM_INFINITY:
+            room = min(room, address_space - process.memory_info().vms)
+    return max(int(room), 0)

@@ -1,0 +1,113 @@
+"""The protocol of everything that is read by index, and how a dataset becomes one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from feedline.core.arena import Arena
+from feedline.core.batch import Batch, Indices
+from feedline.core.keys import RandomKey, draw_seed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the loader needs to know to choose an executor, and to explain itself."""
+
+    notes: tuple[str, ...] = ()  # What runs, a line each.
+    user_code: tuple[str, ...] = ()  # The parts that are called as written. They need seeding, and hold the GIL.
+    sample_bytes: int = 0  # Roughly how much memory making one sample goes through.
+    draws: bool = False  # Whether `take` uses its key.
+
+    def __add__(self, other: Traits) -> Traits:
+        notes, user_code = (
+            dict.fromkeys(self.notes + other.notes),
+            dict.fromkeys(self.user_code + other.user_code),
+        )
+        return Traits(tuple(notes), tuple(user_code), self.sample_bytes + other.sample_bytes, self.draws or other.draws)
+
+
+class Indexed(Protocol):
+    """A plan for reading a dataset. It is a snapshot: the loader makes one for each epoch."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        """The samples at `indices`, of which there is at least one. Negative ones count from the end."""
+
+    def traits(self) -> Traits: ...
+
+    def identity(self) -> list[Any]:
+        """Strings, numbers and arrays that tell this data from other data. A saved state holds their digest."""
+
+
+class Planning:
+    """What lasts from one epoch's plan to the next: converted indexes, and the cache."""
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        self.arena = arena
+        self.collated = False  # Whether the samples will go through `default_collate`.
+        self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
+        self._kept: list[tuple[Any, Any]] = []
+        self._cursor = 0
+
+    def restart(self) -> Planning:
+        self._cursor = 0
+        return self
+
+    def keep(self, source: Any, make: Callable[[], T], *, cached: bool = False) -> T:
+        """`make()`, or the last plan's result at this point if `source` equals what it was then.
+
+        Comparing two lists of the same objects is many times faster than converting one.
+        """
+        place, self._cursor = self._cursor, self._cursor + 1
+        if place < len(self._kept) and type(self._kept[place][0]) is type(source) and self._kept[place][0] == source:
+            return self._kept[place][1]
+        self.outdated |= cached and place < len(self._kept)
+        value = make()
+        self._kept[place : place + 1] = [(source.copy() if type(source) is list else source, value)]
+        return value
+
+
+def behaves_as(dataset: Any, base: type) -> bool:
+    """Whether `dataset` is a `base` that overrides nothing by which its samples are read."""
+    kind = type(dataset)
+    return isinstance(dataset, base) and all(
+        getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__", "__len__")
+    )
+
+
+def take_outside_loader(source: Indexed, indices: Sequence[int]) -> list[Any]:
+    """The samples for a dataset's own `__getitem__`. Any randomness comes from torch's generator, as it would there."""
+    if len(indices) == 0:
+        return []
+    key = RandomKey(draw_seed() if source.traits().draws else 0, range(len(indices)))
+    return source.take(np.array(indices, np.int64), key).rows()
+
+
+def in_range(indices: Indices, length: int) -> Indices:
+    """`indices` with negative ones counted from the end. Raises IndexError for one that is out of range."""
+    if indices.view(np.uint64).max() < length:
+        return indices
+    outside = (indices < -length) | (indices >= length)
+    if outside.any():
+        raise IndexError(f"Index {indices[outside][0]} is out of range for a dataset of {length} samples.")
+    return indices % length
+
+
+def as_indices(values: Any) -> Indices | None:
+    """`values` as an index array, or None unless they are one or more integers."""
+    if isinstance(values, range):
+        return np.arange(values.start, values.stop, values.step) if values else None
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError):
+        return None
+    if array.dtype.kind not in "iu" or array.ndim != 1 or len(array) == 0:
+        return None
+    return np.ascontiguousarray(array, np.int64)

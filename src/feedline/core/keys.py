@@ -1,0 +1,39 @@
+"""Random keys: what a task draws from, so that its result does not depend on where or when it runs."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed. Parts are hashed, never added, so seed 1 in epoch 0 has nothing to do with seed 0 in epoch 1."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """One draw from torch's generator, of the kind that torch's loader and samplers make."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+class RandomKey(NamedTuple):
+    """The randomness of some samples: a seed, and the position at which each was drawn in its epoch."""
+
+    seed: int
+    positions: range | NDArray[np.int64]
+
+    def array(self) -> NDArray[np.int64]:
+        positions = self.positions
+        return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+    def select(self, picks: Any) -> RandomKey:
+        """The key of some of the samples."""
+        return RandomKey(self.seed, self.array()[picks])
+
+    def branch(self, name: int | str) -> RandomKey:
+        """An independent key for the same samples."""
+        return RandomKey(derive(self.seed, name), self.positions)

@@ -1,0 +1,79 @@
+"""Collate large samples as they are made.
+
+Each array is copied to the batch buffer while it is still in the processor's cache, and its memory then serves the
+next sample. Stacking at the end would move every byte through main memory twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core import buffers
+from feedline.core.batch import Batch, Column, Record, Rows
+
+_LARGE = 32 << 10
+
+
+def _layout(value: Any) -> tuple[Any, ...] | None:
+    """What the rows of a column must share. None for a value that is left to the collate function."""
+    if type(value) is np.ndarray:
+        return ("numpy", value.shape, value.dtype) if value.dtype.kind in "biufc" and value.dtype.isnative else None
+    if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+        return (
+            None
+            if value.requires_grad or value.is_nested or value.is_quantized
+            else ("tensor", value.shape, value.dtype)
+        )
+    return None
+
+
+def _fields(sample: Any) -> Any:
+    return sample if type(sample) is tuple else sample.values() if type(sample) is dict else (sample,)
+
+
+def _is_large(value: Any) -> bool:
+    return _layout(value) is not None and value.nbytes >= _LARGE
+
+
+def has_large_arrays(sample: Any) -> bool:
+    """Whether it is one, or a tuple or dict that holds one."""
+    return any(map(_is_large, _fields(sample)))
+
+
+def _column(value: Any, count: int) -> Any:
+    shape = (count, *value.shape)
+    if type(value) is np.ndarray:
+        return buffers.empty(shape, value.dtype)
+    leased = buffers.empty_tensor(shape, value.dtype)
+    return value.new_empty(shape) if leased is None else leased
+
+
+def stack(first: Any, rest: Iterator[Any], count: int) -> Batch:
+    """A batch of `count` samples. If they turn out to differ, it is a plain list of them."""
+    kind, names = type(first), list(first) if type(first) is dict else None
+    layouts = [_layout(value) if _is_large(value) else None for value in _fields(first)]
+    columns: list[Any] = [
+        _column(value, count) if layout else [] for value, layout in zip(_fields(first), layouts, strict=True)
+    ]
+
+    def batch(rows: int) -> Batch:
+        parts = [Column(c[:rows], layout[0]) if layout else Rows(c) for c, layout in zip(columns, layouts, strict=True)]
+        return Record(parts, names) if kind in (tuple, dict) else parts[0]
+
+    for row in range(count):
+        sample = next(rest) if row else first
+        values = _fields(sample)
+        alike = type(sample) is kind and len(values) == len(layouts) and (names is None or list(sample) == names)
+        if not alike or any(layout and _layout(value) != layout for value, layout in zip(values, layouts, strict=True)):
+            return Rows([*batch(row).rows(), sample, *rest])
+        for value, column, layout in zip(values, columns, layouts, strict=True):
+            if layout:
+                column[row] = value
+            else:
+                column.append(value)
+        sample = values = value = None  # So that the next sample can have this one's memory.
+    return batch(count)

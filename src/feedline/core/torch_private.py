@@ -1,0 +1,45 @@
+"""Every use of torch's private names, so that a new release of torch is checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import dataloader as _dataloader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data.datapipes import datapipe as _datapipe
+
+WorkerInfo = _worker.WorkerInfo
+stock_collate = _collate.collate
+collate_fn_map = _collate.default_collate_fn_map
+stock_collators: dict[type, Callable[..., Any]] = {
+    torch.Tensor: _collate.collate_tensor_fn,
+    np.ndarray: _collate.collate_numpy_array_fn,
+    int: _collate.collate_int_fn,
+    float: _collate.collate_float_fn,
+}
+pin_memory: Callable[[Any], Any] = _pin_memory.pin_memory
+share_seed_between_ranks = _dataloader._share_dist_seed
+
+
+def set_worker_info(info: WorkerInfo) -> None:
+    """Make `torch.utils.data.get_worker_info()` return `info` in this process."""
+    _worker._worker_info = info
+
+
+def unwrap_pipe(dataset: Any) -> Any:
+    """The pipe that the user gave to a loader, which torch's constructor wraps."""
+    return vars(dataset)["_datapipe"] if isinstance(dataset, _datapipe._DataPipeSerializationWrapper) else dataset
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def wraps_no_memory(tensor: torch.Tensor) -> bool:
+    """Whether this is a subclass, such as a DTensor, whose data is not simply its storage."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

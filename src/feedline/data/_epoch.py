@@ -1,0 +1,164 @@
+"""The loader's iterator: it takes torch's draws, hands out jobs, and delivers their batches in order."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe
+
+from feedline.core.keys import draw_seed
+from feedline.core.torch_private import share_seed_between_ranks
+from feedline.data._engine import Engine, Placement
+from feedline.data._fetch import Fetcher
+from feedline.data._lanes import Checkpoint
+from feedline.data._progress import Pass, Progress, epoch_holders
+from feedline.execution.executor import Outcome
+from feedline.execution.prefetch import Prefetcher
+
+if TYPE_CHECKING:
+    from feedline.data.dataloader import DataLoader
+
+
+class Epoch(ABC):
+    _prefetcher: Prefetcher | None = None  # None when the work is inline, and once the pass is over.
+    _fetcher: Any
+
+    def __init__(self, loader: DataLoader[Any], engine: Engine, progress: Progress) -> None:
+        self._loader, self._engine, self._progress = loader, engine, progress
+        self._holders = epoch_holders(loader)
+        self._ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._pins = loader.pin_memory and torch.accelerator.is_available()
+        if loader.pin_memory and not self._pins:
+            warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=4)
+        self._pins = self._pins and not torch.backends.mps.is_available()
+        self._persistent = False
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        previous = self._progress.current
+        if previous is not None and previous.lanes and self._loader.persistent_workers:
+            self._progress.carried = {"sampler": None, "datasets": previous.dataset_states()}
+        self._pass = run = self._progress.begin(self._holders)
+        self._delivered, self._over = False, False
+        if run.finished:  # The user has asked for an epoch that was all delivered before the state was saved.
+            self._over = True
+            self._progress.loaded = None
+            self._progress.finish(run, self._holders)
+            run.closed = True
+        else:
+            self._begin(run)
+
+    @abstractmethod
+    def _begin(self, run: Pass) -> None: ...
+
+    @abstractmethod
+    def __next__(self) -> Any: ...
+
+    def _draw_seeds(self, run: Pass) -> int:
+        """Take from torch's generator what its loader takes here. Returns the seed for the workers."""
+        loader, progress = self._loader, self._progress
+        if not run.resumed:
+            if isinstance(loader.dataset, IterDataPipe):
+                run.pipe_seed = self._pipe_seed()
+            if loader.seed is not None:
+                run.base_seed = progress.seed_for(loader.seed, "pass")
+            elif loader.persistent_workers and progress.worker_seed is not None:
+                run.base_seed = progress.seed_for(progress.worker_seed, "pass")
+            else:
+                run.base_seed = draw_seed(loader.generator)
+                if run.pipe_seed is not None and loader.num_workers:
+                    draw_seed(loader.generator)  # As its workers start, torch draws a pipe seed that it never uses.
+        if not loader.persistent_workers:
+            return run.base_seed
+        if progress.worker_seed is None:
+            progress.worker_seed = run.base_seed
+        return progress.worker_seed
+
+    def _pipe_seed(self) -> int:
+        generator = self._loader.generator
+        if self._loader.seed is not None:
+            generator = torch.Generator().manual_seed(self._progress.seed_for(self._loader.seed, "pipe"))
+        group = dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
+        return share_seed_between_ranks(generator, group)
+
+    def _carried(self) -> list[Checkpoint]:
+        """The lanes of a new pass, from the states that the datasets had at the end of the pass before."""
+        states = self._progress.carried["datasets"]
+        return [Checkpoint(snapshot={"batches": 0, "dataset": state}) for state in states if state is not None]
+
+    def _common(self, placement: Placement, worker_seed: int) -> tuple[Any, Any, Any, Any, int, Any]:
+        """The arguments of a `Fetcher`."""
+        loader = self._loader
+        pool = None if placement.place == "processes" else self._engine.pool
+        return loader.dataset, loader.collate_fn, placement.place, pool, worker_seed, loader.worker_init_fn
+
+    def _start_workers(
+        self, fetcher: Fetcher, lanes: int, flexible: bool, revive: Callable[[int, Any], Any]
+    ) -> Prefetcher:
+        executor, self._persistent = self._engine.executor(self._loader, fetcher, lanes, self)
+        ahead = max(self._ahead, lanes)
+        self._prefetcher = Prefetcher(executor, ahead, self._loader.timeout, flexible=flexible, revive=revive)
+        return self._prefetcher
+
+    def give_up_workers(self) -> None:
+        """A newer iterator takes the persistent workers. If this one goes on, it starts its own."""
+        if self._prefetcher is not None:
+            lanes = self._prefetcher.executor.lanes
+            self._prefetcher.executor = self._engine.new_executor(self._loader, self._fetcher, lanes)
+            self._prefetcher.stop()
+            self._persistent = False
+
+    def _get(self, prefetcher: Prefetcher) -> tuple[int, Any, Any, Outcome]:
+        try:
+            return prefetcher.get()
+        except BaseException:  # A timeout, or Ctrl-C.
+            prefetcher.stop()
+            raise
+
+    def _fail(self, error: BaseException) -> BaseException:
+        """No worker outlives an error, since its traceback may keep this iterator alive for long."""
+        if self._prefetcher is not None and not self._persistent:
+            self._prefetcher.stop()
+        return error
+
+    def _first_delivery(self) -> None:
+        self._delivered = True
+        self._progress.loaded, self._progress.carried = None, {"sampler": None, "datasets": []}
+
+    def _end(self, others_go_on: bool = False) -> Any:
+        """The pass has run out. A resumed one that had nothing left gives way to the next."""
+        run = self._pass
+        rolls = run.resumed and not (self._delivered or run.pinned or others_go_on)
+        self._first_delivery()
+        self._progress.finish(run, self._holders)
+        run.closed = True
+        self.close()
+        if not rolls:
+            raise StopIteration
+        self._begin_pass()
+        return next(self)
+
+    def close(self) -> None:
+        """End the workers now, rather than when this iterator is dropped."""
+        prefetcher, self._prefetcher, self._over = self._prefetcher, None, True
+        if prefetcher is not None and not self._persistent:
+            prefetcher.executor.stop()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # At exit, modules may be gone already.
+            self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getstate__(self) -> Any:
+        raise TypeError("A loader's iterator cannot be pickled. Save `loader.state_dict()` instead.")

@@ -1,0 +1,68 @@
+"""Known objects are planned, and others are called.
+
+A dataset of ours plans itself, through `__plan__`. torch's and torchvision's classes are recognised here.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.data as stock
+
+from feedline.core.indexed import Indexed, Planning, as_indices, behaves_as
+from feedline.data._sources import Called, Joined, Picked, Rowwise, Zipped
+from feedline.data.dataset import ConcatDataset, TensorDataset
+
+
+def _is_dense(data: Any) -> bool:
+    if type(data) is torch.Tensor:
+        return data.ndim > 0 and data.layout == torch.strided and not (data.is_nested or data.is_quantized)
+    return type(data) is np.ndarray and data.ndim > 0 and data.dtype.kind in "biufc" and data.dtype.isnative
+
+
+def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | None:
+    source, listed = plan(subset.dataset, planning), subset.indices
+    indices = planning.keep(listed, lambda: as_indices(listed)) if type(listed) in (list, range) else as_indices(listed)
+    # User code must get the kind of index that it would get from torch, such as a tensor.
+    if indices is None or (isinstance(source, Called) and type(listed[0]) is not int):
+        return None
+    return Picked(source, indices)
+
+
+def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
+    if hasattr(type(dataset), "__plan__"):
+        return dataset.__plan__(planning)
+    if _is_dense(dataset):
+        return Rowwise(dataset)
+    if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
+        return (
+            Zipped([Rowwise(t) for t in dataset.tensors])
+            if dataset.tensors and all(map(_is_dense, dataset.tensors))
+            else None
+        )
+    if behaves_as(dataset, stock.Subset):
+        return _plan_subset(dataset, planning)
+    if behaves_as(dataset, ConcatDataset) or behaves_as(dataset, stock.ConcatDataset):
+        return Joined([plan(part, planning) for part in dataset.datasets], dataset.cumulative_sizes)
+    if behaves_as(dataset, stock.StackDataset):
+        parts = dataset.datasets
+        if isinstance(parts, dict):
+            return Zipped([plan(part, planning) for part in parts.values()], list(parts))
+        return Zipped([plan(part, planning) for part in parts])
+    if "torchvision" in sys.modules and any(
+        kind.__module__.startswith("torchvision.") for kind in type(dataset).__mro__
+    ):
+        try:
+            from feedline.vision.datasets.foreign import plan_torchvision
+        except ImportError:  # Without the `vision` extra, it runs as written.
+            return None
+        return plan_torchvision(dataset, planning)
+    return None
+
+
+def plan(dataset: Any, planning: Planning) -> Indexed:
+    source = _plan_known(dataset, planning)
+    return Called(dataset, planning.collated) if source is None else source

@@ -1,0 +1,186 @@
+"""Where a loader is in its epochs. This is all that a state holds, and only delivering a batch moves it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from feedline.core import generators
+from feedline.core.keys import derive
+from feedline.data import distributed
+from feedline.data._lanes import Checkpoint
+from feedline.data._orders import IteratedOrder, Order, State
+
+
+class _Restored(int):
+    """An epoch number that a state has put back. If it is gone from its sampler, the user has called `set_epoch`."""
+
+
+def epoch_holders(loader: Any) -> list[Any]:
+    """The loader's samplers and dataset, where they have a `set_epoch`."""
+    found = (
+        loader.sampler,
+        loader.batch_sampler,
+        getattr(loader.batch_sampler, "sampler", None),
+        loader.dataset,
+    )
+    return list({id(holder): holder for holder in found if hasattr(holder, "set_epoch")}.values())
+
+
+def _epochs(holders: list[Any]) -> list[int | None]:
+    epochs = [getattr(holder, "epoch", None) for holder in holders]
+    return [int(epoch) if isinstance(epoch, int) else None for epoch in epochs]
+
+
+def _own_generators(loader: Any) -> list[torch.Generator]:
+    owners = (loader, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return list({id(own): own for own in found if isinstance(own, torch.Generator)}.values())
+
+
+@dataclass
+class Pass:
+    """One run through the data, from `iter` until it ends or is abandoned."""
+
+    epoch: int
+    epochs: list[int | None]  # Those of the epoch holders, as it began.
+    base_seed: int = 0
+    pipe_seed: int | None = None
+    batches: int = 0
+    samples: int = 0
+    skipped: int = 0
+    turn: int = 0  # The lane that gives the next batch.
+    lanes: list[Checkpoint] = field(default_factory=list)  # Empty unless the dataset has state of its own.
+    order: Order | None = None
+    cursor: Any = None
+    refresh: Callable[[], None] | None = None  # Brings `lanes` up to date, where that is put off.
+    saved_order: State | None = None
+    resumed: bool = False
+    pinned: bool = False  # The user has asked for this very epoch, even if nothing is left of it.
+    finished: bool = False  # Its last batch has been delivered.
+    closed: bool = False  # And the loop over it has ended.
+
+    def dataset_states(self) -> list[Any]:
+        return [(lane.snapshot or {}).get("dataset") for lane in self.lanes]
+
+    def to_json(self) -> State:
+        names = ("epoch", "epochs", "base_seed", "pipe_seed", "batches", "samples", "skipped", "turn")
+        order = self.saved_order if self.order is None else self.order.state(self.cursor)
+        return {name: getattr(self, name) for name in names} | {
+            "order": order,
+            "lanes": [c.to_json() for c in self.lanes],
+        }
+
+    @classmethod
+    def from_json(cls, saved: State) -> Pass:
+        fields = {name: value for name, value in saved.items() if name not in ("order", "lanes")}
+        return cls(
+            **fields,
+            lanes=list(map(Checkpoint.from_json, saved["lanes"])),
+            saved_order=saved["order"],
+            resumed=True,
+        )
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.epoch = 0
+        self.attempt = 0  # Passes that were abandoned in this epoch. Each new one gets another order.
+        self.worker_seed: int | None = None  # That of persistent workers.
+        self.current: Pass | None = None
+        self.loaded: State | None = None  # Until the pass that it holds delivers a batch.
+        self._markers: list[bool] = []  # Which epoch holders kept their `_Restored`.
+        self._told = False  # Whether `set_epoch` was called since the last pass began or a state was loaded.
+        self.carried: State = {
+            "sampler": None,
+            "datasets": [],
+        }  # What user objects take from one pass to the next.
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self.attempt, self._told = epoch, 0, True
+
+    def seed_for(self, seed: int, purpose: str) -> int:
+        return derive(seed, self.epoch, self.attempt, purpose) >> 1  # Room to add a worker's number.
+
+    def begin(self, holders: list[Any]) -> Pass:
+        """The pass that a loaded state holds, unless the user has since asked for another epoch. Else a new one."""
+        loaded, told, previous = self.loaded, self._told, self.current
+        self._told = False
+        if loaded is not None:
+            held = loaded["pass"] or loaded["ending"]
+            marked = [holder for holder, marker in zip(holders, self._markers, strict=True) if marker]
+            pinned = told or any(type(holder.epoch) is not _Restored for holder in marked)
+            unchanged = held and _epochs(holders) == held["epochs"] and (not told or self.epoch == held["epoch"])
+            if unchanged and (loaded["pass"] or pinned):
+                self.epoch, self.attempt, self._told = held["epoch"], loaded["attempt"], told
+                run = Pass.from_json(held) if loaded["pass"] else Pass(held["epoch"], held["epochs"], finished=True)
+                run.pinned, self.current = pinned, run
+                return run
+            self.loaded = None
+            if loaded["pass"] and not told:
+                self.attempt += 1
+        elif previous is not None and previous.batches and not previous.finished and not told:
+            self.attempt += 1
+        self.current = Pass(self.epoch, _epochs(holders))
+        return self.current
+
+    def finish(self, run: Pass, holders: list[Any]) -> None:
+        """Move on to the next epoch, wherever the user has not set one since this pass began."""
+        already, run.finished = run.finished and not run.pinned, True
+        if already or run is not self.current:
+            return
+        if self.epoch == run.epoch:
+            self.epoch, self.attempt, self._told = run.epoch + 1, 0, False
+        for holder, epoch in zip(holders, run.epochs, strict=True):
+            if isinstance(holder, distributed.DistributedSampler) and holder.epoch == epoch:
+                holder.set_epoch(holder.epoch + 1)
+
+    def state(self, loader: Any, keeps_datasets: bool) -> State:
+        """`keeps_datasets`: whether the objects that were iterated live on into the next pass."""
+        run, holders = self.current, epoch_holders(loader)
+        if self.loaded is not None and (run is None or run.resumed or run.pinned):
+            return copy.deepcopy(self.loaded)
+        own = _own_generators(loader)
+        state: State = {"epoch": self.epoch, "attempt": self.attempt, "worker_seed": self.worker_seed}
+        state |= {"epochs": _epochs(holders), "pass": None, "ending": None, "carried": self.carried}
+        if run is not None and run.refresh is not None:
+            run.refresh()
+        if run is not None and not run.finished:
+            state |= {"pass": run.to_json(), "epochs": run.epochs}
+        elif run is not None:
+            state["ending"] = None if run.closed else {"epoch": run.epoch, "epochs": run.epochs}
+            hooks = run.order.state(run.cursor)["hooks"] if isinstance(run.order, IteratedOrder) else [None]
+            datasets = run.dataset_states() if keeps_datasets else []
+            state["carried"] = {"sampler": hooks[0], "datasets": datasets}
+            if run.order is not None:  # Leave the generators as the end of the loop will.
+                own = [run.order.after_exhaustion(generator) for generator in own]
+        return copy.deepcopy(state) | {"generators": [generators.pack_state(g.get_state()) for g in own]}
+
+    @classmethod
+    def load(cls, state: State, loader: Any) -> Progress:
+        progress = cls()
+        progress.loaded = state = copy.deepcopy(state)
+        progress.epoch, progress.attempt, progress.worker_seed = (
+            state["epoch"],
+            state["attempt"],
+            state["worker_seed"],
+        )
+        progress.carried = state["carried"]
+        for generator, saved in zip(_own_generators(loader), state["generators"], strict=False):
+            generator.set_state(generators.unpack_state(saved))
+        holders = epoch_holders(loader)
+        for holder, epoch in zip(holders, state["epochs"], strict=False):
+            if epoch is not None:
+                holder.set_epoch(_Restored(epoch))
+        progress._markers = [type(getattr(holder, "epoch", None)) is _Restored for holder in holders]
+        return progress
+
+    def at_rest(self) -> Progress:
+        """A copy without the running pass."""
+        progress = copy.copy(self)
+        progress.current = None
+        return progress

@@ -1,0 +1,185 @@
+"""`Indexed` forms of tensors, of torch's combinators, and of user code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core import buffers
+from feedline.core.batch import Batch, Column, Indices, Record, Rows, merge
+from feedline.core.errors import locate
+from feedline.core.indexed import Indexed, Traits, in_range
+from feedline.core.keys import RandomKey
+from feedline.core.stacking import has_large_arrays, stack
+from feedline.data.dataset import split_among
+
+_PROBES = 64  # Rows of a tensor that go into its identity.
+
+
+def _all_traits(sources: Sequence[Indexed]) -> Traits:
+    return functools.reduce(operator.add, (source.traits() for source in sources))
+
+
+class Called:
+    """A dataset that is indexed as written. `collated` says that its samples will go through `default_collate`."""
+
+    def __init__(self, dataset: Any, collated: bool = False) -> None:
+        self.dataset = dataset
+        self._large = collated  # Until a sample shows otherwise.
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        samples = self.call(indices.tolist())
+        return samples if isinstance(samples, Batch) else Rows(samples)
+
+    def call(self, indices: Sequence[Any]) -> Any:
+        """`indices` are whatever the sampler made. The result is a `Batch`, or what `__getitems__` returns."""
+        dataset, index = self.dataset, None
+        many = getattr(dataset, "__getitems__", None)
+        try:
+            if many:
+                return many(indices)
+            if not self._large or len(indices) < 2:
+                return [dataset[index := each] for each in indices]
+            rest = (dataset[index := each] for each in indices)
+            first = next(rest)
+            self._large = has_large_arrays(first)
+            return stack(first, rest, len(indices)) if self._large else [first, *rest]
+        except Exception as error:
+            if isinstance(error.__cause__, StopIteration) and error.args == ("generator raised StopIteration",):
+                error = error.__cause__
+            several = many and len(indices) != 1
+            shown = f"one of the samples {list(indices)}" if several else f"sample {indices[0] if many else index}"
+            raise locate(error, f"in {shown} of {type(dataset).__name__}")
+
+    def traits(self) -> Traits:
+        name = f"{type(self.dataset).__name__}.__getitem__"
+        return Traits((f"{name}, called as written",), (name,))
+
+    def identity(self) -> list[Any]:
+        dataset = self.dataset
+        identity = [type(dataset).__name__, len(dataset) if hasattr(type(dataset), "__len__") else None]
+        if isinstance(dataset, torch.utils.data.Subset):
+            return [*identity, np.asarray(dataset.indices), *Called(dataset.dataset).identity()]
+        return identity
+
+
+class Rowwise:
+    """The rows of one dense tensor or NumPy array."""
+
+    def __init__(self, data: torch.Tensor | np.ndarray) -> None:
+        self.data = data
+
+    @functools.cached_property
+    def _array(self) -> np.ndarray | None:
+        try:
+            return self.data if isinstance(self.data, np.ndarray) else self.data.numpy()
+        except (TypeError, RuntimeError):  # On a GPU, tracking gradients, or of a type that NumPy lacks.
+            return None
+
+    @functools.cached_property
+    def _row_bytes(self) -> int:
+        return self.data.nbytes // max(len(self.data), 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rowwise, (self.data,)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        data, array = self.data, self._array
+        form: Any = "numpy" if data is array else "tensor"
+        if array is not None and not array.flags.c_contiguous:  # `take` would copy all of it first.
+            return Column(np.ascontiguousarray(array[indices]), form)
+        if array is not None and self._row_bytes * len(indices) < buffers.SMALL:
+            return Column(array.take(indices, 0), form)
+        indices = in_range(indices, len(data))
+        if array is None:
+            assert isinstance(data, torch.Tensor)
+            return Column(data.index_select(0, torch.from_numpy(indices).to(data.device)))
+        out = buffers.empty((len(indices), *array.shape[1:]), array.dtype)
+        if isinstance(data, torch.Tensor) and out.nbytes > 1 << 20:  # torch copies on several threads.
+            torch.index_select(data, 0, torch.from_numpy(indices), out=torch.from_numpy(out))
+        else:
+            array.take(indices, 0, out, "clip")  # The default mode would fill a copy of `out`.
+        return Column(out, form)
+
+    def traits(self) -> Traits:
+        on_cpu = self._array is not None or self.data.device == torch.device("cpu")
+        return Traits(("tensor rows, gathered a batch at a time",), sample_bytes=self._row_bytes if on_cpu else 0)
+
+    def identity(self) -> list[Any]:
+        step = max(len(self.data) // _PROBES, 1)
+        return [len(self.data), self.data[::step]]
+
+
+class Picked:
+    """A subset."""
+
+    def __init__(self, source: Indexed, indices: Indices) -> None:
+        self.source, self.indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        return self.source.take(self.indices.take(indices), key)
+
+    def traits(self) -> Traits:
+        return self.source.traits()
+
+    def identity(self) -> list[Any]:
+        return [self.indices, self.source.identity()]
+
+
+class Joined:
+    """Sources end to end."""
+
+    def __init__(self, sources: Sequence[Indexed], ends: Sequence[int]) -> None:
+        self.sources, self.edges = sources, np.array([0, *ends])
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        shares = split_among(self.edges, indices)
+        parts = [self.sources[part].take(inner, key.select(places)) for part, places, inner in shares]
+        return merge(parts, [places for _, places, _ in shares])
+
+    def traits(self) -> Traits:
+        each = [source.traits().sample_bytes for source in self.sources]
+        return dataclasses.replace(_all_traits(self.sources), sample_bytes=max(each))
+
+    def identity(self) -> list[Any]:
+        return ["joined", *(source.identity() for source in self.sources)]
+
+
+class Zipped:
+    """Sources side by side."""
+
+    def __init__(self, sources: Sequence[Indexed], names: Sequence[str] | None = None) -> None:
+        self.sources, self.names = sources, names
+        self._draws = _all_traits(sources).draws
+
+    def __len__(self) -> int:
+        return len(self.sources[0])
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        if self._draws:  # Two views of one image must not get the same crop.
+            return Record([source.take(indices, key.branch(n)) for n, source in enumerate(self.sources)], self.names)
+        return Record([source.take(indices, key) for source in self.sources], self.names)
+
+    def traits(self) -> Traits:
+        return _all_traits(self.sources)
+
+    def identity(self) -> list[Any]:
+        return [self.names, *(source.identity() for source in self.sources)]

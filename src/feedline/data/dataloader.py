@@ -1,0 +1,230 @@
+"""The loader. It takes torch's arguments, and keeps them as a valid stock loader would: frameworks copy them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.utils.data as stock
+from torch.utils.data import default_convert, get_worker_info
+
+from feedline.core.collate import default_collate
+from feedline.core.digest import digest
+from feedline.core.host import rank_and_world_size
+from feedline.core.indexed import Planning
+from feedline.core.keys import draw_seed
+from feedline.core.torch_private import unwrap_pipe
+from feedline.data._engine import Engine
+from feedline.data._epoch import Epoch
+from feedline.data._explain import explain
+from feedline.data._fetch import Skipped
+from feedline.data._iterable_epoch import IterableEpoch
+from feedline.data._map_epoch import MapEpoch
+from feedline.data._orders import Sampling
+from feedline.data._plan import plan
+from feedline.data._progress import Progress, epoch_holders
+
+__all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
+
+T = TypeVar("T")
+STATE_VERSION = 1
+
+
+def _one_of(name: str, value: Any, *allowed: str) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    return value
+
+
+class DataLoader(stock.DataLoader[T]):
+    """`torch.utils.data.DataLoader`, with the same arguments and the same order under one seed.
+
+    Args:
+        seed: Owns the randomness of all epochs, and leaves torch's generator alone.
+        cache: Keeps decoded images across epochs: "auto" (a share of the free memory), False, or a number of bytes.
+        on_error: "skip" leaves a sample that fails out of its batch, and lists it in `skipped`.
+        max_skipped: The share of an epoch's samples that may be skipped before the loader raises.
+        executor: Where `num_workers` workers run. "auto" uses processes for user code, and threads otherwise.
+        snapshot_every_n_steps: How often a worker asks an iterable dataset for its `state_dict`.
+
+    >>> loader = DataLoader(dataset, batch_size=64, shuffle=True, num_workers=8, seed=0)
+    >>> state = loader.state_dict()  # At any step. `load_state_dict(state)` goes on from the next batch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: stock.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: stock.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        cache: Literal["auto"] | bool | int = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.1,
+        executor: Literal["auto", "threads", "processes"] = "auto",
+        snapshot_every_n_steps: int | None = 1,
+    ) -> None:
+        if collate_fn is None and (batch_size is not None or batch_sampler is not None):
+            collate_fn = default_collate
+        super().__init__(
+            *(
+                dataset,
+                batch_size,
+                shuffle,
+                sampler,
+                batch_sampler,
+                num_workers,
+                collate_fn,
+                pin_memory,
+                drop_last,
+            ),
+            *(timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if cache != "auto" and not (isinstance(cache, int | float) and 0 <= cache < 2**48):
+            raise ValueError(f'cache must be "auto", False or a number of bytes, not {cache!r}.')
+        if not 0 <= max_skipped <= 1:
+            raise ValueError(f"max_skipped is a share between 0 and 1, not {max_skipped!r}.")
+        if executor != "auto" and num_workers == 0:
+            raise ValueError(f"executor={executor!r} needs num_workers > 0.")
+        if on_error == "skip" and isinstance(dataset, stock.IterableDataset):
+            raise ValueError('on_error="skip" needs a map-style dataset: an iterator that has raised cannot go on.')
+        self.seed = None if seed is None else operator.index(seed)
+        self.cache = "auto" if cache is True or cache == "auto" else int(cache) or False
+        self.on_error, self.max_skipped = _one_of("on_error", on_error, "raise", "skip"), max_skipped
+        self.executor = _one_of("executor", executor, "auto", "threads", "processes")
+        self.snapshot_every_n_steps = snapshot_every_n_steps or 2**62
+        self._progress = Progress()
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return Engine()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts afresh, with no cache and no workers."""
+        return {name: value for name, value in vars(self).items() if name != "_engine"} | {
+            "_progress": self._progress.at_rest()
+        }
+
+    def __iter__(self) -> Epoch:  # type: ignore[override]
+        # torch checks these only here, since the attributes may be set after construction.
+        if self.num_workers == 0 and self.timeout:
+            raise AssertionError("timeout needs num_workers > 0.")
+        if self.num_workers and self.prefetch_factor == 0:
+            raise AssertionError("prefetch_factor must be at least 1.")
+        kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
+        return kind(self, self._engine, self._progress)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running or comes next. It moves on when an epoch's last batch is delivered."""
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, for the loader and for any sampler or dataset that has a `set_epoch`."""
+        self._progress.set_epoch(operator.index(epoch))
+        for holder in epoch_holders(self):
+            holder.set_epoch(epoch)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples that `on_error="skip"` has left out so far, each once."""
+        return list(self._engine.skipped.values())
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """This loader's rank, and the world size."""
+        sampler = Sampling.of(self).distributed
+        return rank_and_world_size() if sampler is None else (sampler.rank, sampler.num_replicas)
+
+    def explain(self) -> str:
+        """Print how the data will be loaded and which promises hold, and return that text."""
+        text = explain(self, self._engine)
+        print(text)
+        return text
+
+    def _describe(self) -> dict[str, Any]:
+        """What a state must agree on with the loader that loads it."""
+        if isinstance(self.dataset, stock.IterableDataset):
+            data = digest(type(unwrap_pipe(self.dataset)).__name__)
+            return {"data": data, "sampler": f"batches of {self.batch_size}", "ranks": list(self.ranks)}
+        engine, sampling = self._engine, Sampling.of(self)
+        if engine.identity is None or engine.source is None:
+            source = plan(self.dataset, Planning()) if engine.source is None else engine.source
+            engine.identity = digest(source.identity()), sampling.identity()
+        return {
+            "data": engine.identity[0],
+            "sampler": engine.identity[1],
+            "ranks": None if sampling.elastic else list(self.ranks),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""
+        state = self._progress.state(self, keeps_datasets=self.num_workers == 0 or self.persistent_workers)
+        sampler_seed = getattr(Sampling.of(self).distributed, "seed", None)
+        return state | {
+            "version": STATE_VERSION,
+            "seed": self.seed,
+            "sampler_seed": sampler_seed,
+            **self._describe(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next `iter` go on from a state, which may come from any number of workers."""
+        if not state_dict:
+            return
+        version = state_dict.get("version")
+        if version != STATE_VERSION:
+            cause = (
+                "was not saved by a feedline loader" if version is None else f"has version {version}; upgrade feedline"
+            )
+            raise ValueError(f"This state {cause}.")
+        self._engine.source = None
+        ours = self._describe()
+        if state_dict["data"] != ours["data"]:
+            raise ValueError("This state was saved on other data: the dataset's kind, size, split or content differs.")
+        if state_dict["sampler"] != ours["sampler"]:
+            raise ValueError(
+                f"This state was saved with another sampler: {state_dict['sampler']}, not {ours['sampler']}."
+            )
+        if state_dict["ranks"] != ours["ranks"]:
+            (rank, world), (our_rank, our_world) = state_dict["ranks"], self.ranks
+            raise ValueError(
+                f"This state belongs to rank {rank} of {world}, not to rank {our_rank} of {our_world}. Save one for "
+                "each rank, or use a DistributedSampler, whose state any rank can load."
+            )
+        self._engine.stop_workers()
+        self._progress = Progress.load(state_dict, self)
+        self.seed = self.seed if state_dict["seed"] is None else state_dict["seed"]
+        if state_dict["sampler_seed"] is not None:
+            Sampling.of(self).distributed.seed = state_dict["sampler_seed"]
+
+
+class StatefulDataLoader(DataLoader[T]):
+    """A `DataLoader` that draws its `seed` once if it is given none, so that a state fixes all later epochs too."""
+
+    @functools.wraps(DataLoader.__init__)  # type: ignore[misc]  # Frameworks read the signature.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.seed is None:
+            self.seed = draw_seed(self.generator)

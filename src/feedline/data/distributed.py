@@ -1,0 +1,112 @@
+"""Samplers that give each rank its share of one order that all ranks agree on.
+
+They all inherit from torch's `DistributedSampler`, which is how frameworks know not to shard them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.data as stock
+
+from feedline.core.batch import Indices
+from feedline.core.keys import derive
+from feedline.data.sampler import as_lengths, each, grouped_order, permutation, weighted_order
+
+__all__ = ["DistributedLengthGroupedSampler", "DistributedSampler", "DistributedWeightedSampler"]
+
+
+def whole_order(sampler: Any) -> Indices:
+    """The epoch's order over all ranks, for one of our samplers or torch's."""
+    if isinstance(sampler, DistributedWeightedSampler | DistributedLengthGroupedSampler):
+        return sampler.draw(torch.Generator().manual_seed(derive(int(sampler.seed), int(sampler.epoch))))
+    if not sampler.shuffle:
+        return np.arange(len(sampler.dataset))
+    return permutation(len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + sampler.epoch))
+
+
+def places(sampler: Any, size: int, start: int, rank: int) -> range:
+    """A rank's places in an order of `size`, from `start` on. Places past the end are padding, and wrap around."""
+    world, left = sampler.num_replicas, max(size - start, 0)
+    if sampler.drop_last:
+        left -= left % world
+    elif getattr(sampler, "pad", True):
+        left += -left % world
+    return range(start + rank, start + left, world)
+
+
+def share(sampler: Any, order: Indices, start: int = 0) -> Indices:
+    mine = places(sampler, len(order), start, sampler.rank)
+    return order.take(np.arange(mine.start, mine.stop, mine.step), mode="wrap")
+
+
+class DistributedSampler(stock.DistributedSampler[int]):
+    """As torch's. In our loader it moves on to the next epoch by itself, and resumes on any number of ranks.
+
+    With `pad=False` no sample is repeated to even out the ranks, which is what evaluation needs. Some ranks may then
+    take one step fewer, so the loop must not wait for the others at each step.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        pad: bool = True,
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
+        self.pad = pad
+        if not pad and not drop_last:
+            self.num_samples, self.total_size = len(places(self, len(dataset), 0, self.rank)), len(dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        return each(share(self, whole_order(self)))
+
+
+class DistributedWeightedSampler(DistributedSampler):
+    """One weighted draw of `num_samples` in all, dealt out to the ranks. By default, as many as there are weights."""
+
+    def __init__(
+        self,
+        weights: Sequence[float],
+        num_samples: int | None = None,
+        replacement: bool = True,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        checked = stock.WeightedRandomSampler(
+            weights, len(weights) if num_samples is None else num_samples, replacement
+        )
+        super().__init__(range(checked.num_samples), num_replicas, rank, True, seed, drop_last)
+        self.weights, self.replacement, self._count = checked.weights, replacement, checked.num_samples
+
+    def draw(self, generator: torch.Generator) -> Indices:
+        return weighted_order(self.weights, self._count, self.replacement, generator)
+
+
+class DistributedLengthGroupedSampler(DistributedSampler):
+    """Like `LengthGroupedSampler`, with similar lengths on all ranks in each step. `batch_size` is one rank's."""
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        batch_size: int,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.lengths, self.batch_size = as_lengths(lengths, batch_size), batch_size
+        super().__init__(self.lengths, num_replicas, rank, True, seed, drop_last)
+
+    def draw(self, generator: torch.Generator) -> Indices:
+        return grouped_order(self.lengths, self.batch_size * self.num_replicas, generator)

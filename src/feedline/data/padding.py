@@ -1,0 +1,105 @@
+"""Collation for sequences of different lengths."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from feedline.core import buffers
+from feedline.core.collate import default_collate
+
+
+class Padded(NamedTuple):
+    """Sequences padded to one length, and the length that each really has."""
+
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list) and (not value or isinstance(value[0], int | float | np.number))
+
+
+class PadCollate:
+    """Like `default_collate`, but each sequence becomes `Padded(values, lengths)`.
+
+    A sequence is a tensor, an array or a list of numbers, and is padded along its first axis. `fields` names the
+    keys or positions to pad, if not all. `value` is the padding, or one for each field.
+
+    >>> PadCollate()([{"ids": [5, 6, 7], "label": 0}, {"ids": [8], "label": 1}])
+    {'ids': Padded(values=tensor([[5, 6, 7], [8, 0, 0]]), lengths=tensor([3, 1])), 'label': tensor([0, 1])}
+    """
+
+    def __init__(
+        self,
+        value: float | Mapping[Any, float] = 0,
+        *,
+        fields: Sequence[Any] | None = None,
+        side: Literal["right", "left"] = "right",
+        multiple_of: int = 1,
+    ) -> None:
+        if side not in ("right", "left") or multiple_of < 1:
+            raise ValueError(
+                f'side must be "right" or "left" and multiple_of positive, not {side!r} and {multiple_of}.'
+            )
+        self.value, self.side, self.multiple_of = value, side, multiple_of
+        self.fields = [fields] if isinstance(fields, str) else fields
+
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        first = batch[0]
+        if isinstance(first, Mapping | tuple):
+            self.check_fields(list(first) if isinstance(first, Mapping) else list(range(len(first))))
+        return self._collate(batch, None)
+
+    def check_fields(self, present: list[Any]) -> None:
+        named = [*(self.fields or ()), *(self.value if isinstance(self.value, Mapping) else ())]
+        if unknown := [field for field in named if field not in present]:
+            raise KeyError(f"PadCollate was given the fields {unknown}, but a sample has {present}.")
+
+    def pads(self, field: Any) -> bool:
+        return self.fields is None or field is None or field in self.fields
+
+    def _collate(self, batch: Sequence[Any], field: Any) -> Any:
+        first = batch[0]
+        if _is_sequence(first) and self.pads(field):
+            try:
+                return self.pad(_concatenate(batch), np.fromiter(map(len, batch), np.int64, len(batch)), field)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"Cannot pad {'the samples' if field is None else f'the field {field!r}'}: {error}"
+                ) from error
+        if isinstance(first, Mapping):
+            return {key: self._collate([s[key] for s in batch], key if field is None else field) for key in first}
+        if isinstance(first, tuple):
+            columns = enumerate(zip(*batch, strict=True))
+            parts = [self._collate(column, number if field is None else field) for number, column in columns]
+            return type(first)(*parts) if hasattr(first, "_fields") else parts
+        return default_collate(batch)
+
+    def pad(self, flat: torch.Tensor, lengths: np.ndarray, field: Any) -> Padded:
+        """From the sequences end to end."""
+        width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
+        shape = (len(lengths) * width, *flat.shape[1:])
+        leased = buffers.empty_tensor(shape, flat.dtype) if flat.is_cpu and not flat.requires_grad else None
+        out = flat.new_empty(shape) if leased is None else leased
+        out.fill_(self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value)
+        starts = np.arange(len(lengths)) * width + (width - lengths if self.side == "left" else 0)
+        places = np.arange(len(flat)) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        out.index_copy_(0, torch.from_numpy(places).to(flat.device), flat)
+        return Padded(out.view(len(lengths), width, *flat.shape[1:]), torch.from_numpy(lengths))
+
+
+def _concatenate(batch: Sequence[Any]) -> torch.Tensor:
+    filled = [sequence for sequence in batch if len(sequence)] or [batch[0]]  # An empty list has no type to go by.
+    if isinstance(filled[0], torch.Tensor):
+        return torch.cat(filled)
+    if isinstance(filled[0], np.ndarray):
+        return torch.from_numpy(np.concatenate(filled))
+    flat = torch.from_numpy(np.array(list(itertools.chain.from_iterable(filled)) or np.empty(0, np.int64)))
+    return flat.to(torch.get_default_dtype()) if flat.is_floating_point() else flat

@@ -1,0 +1,1 @@
+"""Where tasks run, and how their results come back in order."""

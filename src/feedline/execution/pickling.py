@@ -1,0 +1,180 @@
+"""Pickling that keeps array data out of the pickle, takes lambdas, and keeps an error's type."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+import io
+import pickle
+import sys
+import traceback
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, ClassVar
+
+import cloudpickle
+import numpy as np
+import torch
+
+from feedline.core.torch_private import wraps_no_memory
+
+_NUMPY_TYPES = {
+    torch.from_numpy(np.empty(0, code)).dtype
+    for code in ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
+}
+
+
+def _from_bytes(data: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, code).reshape(shape))
+
+
+def _restore(dense: torch.Tensor, dtype: torch.dtype, axes: list[int], kind: type, state: dict[str, Any]) -> Any:
+    tensor = dense.view(dtype).permute(axes)
+    tensor = tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """As a NumPy buffer, which the pickler hands over instead of copying."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and (wraps_no_memory(tensor) or isinstance(tensor, torch.nn.Parameter)):
+        return NotImplemented
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad or tensor.is_quantized:
+        return NotImplemented
+    if tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.numel() == 0:
+        return NotImplemented
+    if kind is torch.Tensor and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous() and not vars(tensor):
+        array = tensor.numpy()
+        return _from_bytes, (pickle.PickleBuffer(array), array.dtype.str, array.shape)
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))  # Keeps channels last, if they are.
+    dense = tensor.as_subclass(torch.Tensor).permute(order).contiguous()
+    if dense.dtype not in _NUMPY_TYPES:
+        dense = dense.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dense.dtype.itemsize])
+    return _restore, (
+        dense,
+        tensor.dtype,
+        [order.index(axis) for axis in range(tensor.ndim)],
+        kind,
+        vars(tensor),
+    )
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+class _ByValue(cloudpickle.Pickler):
+    """For lambdas, and for classes that cannot be imported."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_tensor(value) if isinstance(value, torch.Tensor) else super().reducer_override(value)
+
+
+@functools.cache
+def _defined_on_import() -> set[str]:
+    """The functions and classes of the main script that a new process gets by importing it."""
+    try:
+        statements = ast.parse(inspect.getsource(sys.modules["__main__"])).body
+    except (OSError, TypeError):  # A notebook or a prompt.
+        return set()
+    return {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+class _ForNewProcess(_ByValue):
+    """Also takes queues, locks and shared tensors, as `multiprocessing` does."""
+
+    dispatch_table: ClassVar[ChainMap[type, Any]] = ChainMap({}, cloudpickle.Pickler.dispatch_table)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.is_shared():
+            return NotImplemented
+        in_main = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
+        if in_main and value.__qualname__ in _defined_on_import():
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+def _dumps(pickler: Any, value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    file, left_out = io.BytesIO(), list[pickle.PickleBuffer]()
+
+    def keep_in(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < least:
+            return True
+        left_out.append(buffer)
+        return False
+
+    pickler(file, 5, buffer_callback=keep_in).dump(value)
+    return file.getvalue(), left_out
+
+
+def dumps(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """The pickle, and the buffers of `least` bytes or more that it leaves out."""
+    try:
+        return _dumps(_ByName, value, least)
+    except (pickle.PicklingError, AttributeError):
+        return _dumps(_ByValue, value, least)
+
+
+def dumps_for_new_process(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """As `dumps`, while `multiprocessing` is starting the process."""
+    _ForNewProcess.dispatch_table.maps[0] = ForkingPickler(io.BytesIO()).dispatch_table  # Imports add to it.
+    return _dumps(_ForNewProcess, value, least)
+
+
+class WorkerTraceback(Exception):
+    """Where in the worker an error was raised. It is shown as that error's cause."""
+
+
+def _error_types(base: type[BaseException] = BaseException) -> Iterator[type[BaseException]]:
+    yield base
+    for kind in base.__subclasses__():
+        yield from _error_types(kind)
+
+
+def _unpack_error(
+    whole: bytes, parts: bytes, lineage: list[tuple[str, str]], message: str, notes: list[str], trace: str
+) -> BaseException:
+    error = None
+    with contextlib.suppress(Exception):
+        error = pickle.loads(whole)
+    if error is None or str(error) != message:  # Many error classes cannot be called with their own `args`.
+        known = {(kind.__module__, kind.__qualname__): kind for kind in _error_types()}
+        kind = next(known[name] for name in lineage if name in known)
+        error = kind.__new__(kind)
+        error.args = (message,)
+        with contextlib.suppress(Exception):
+            error.args, error.__dict__ = pickle.loads(parts)
+    if notes:
+        error.__notes__ = notes
+    error.__cause__ = WorkerTraceback(f"\n{trace}")
+    return error
+
+
+class PackedError:
+    """Unpickles as the error that it was made from, whatever that holds."""
+
+    def __init__(self, error: BaseException) -> None:
+        whole = parts = b""
+        with contextlib.suppress(Exception):
+            parts = cloudpickle.dumps((error.args, vars(error)))
+            whole = pickle.dumps(error)
+        lineage = [
+            (kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__) for kind in type(error).__mro__
+        ]
+        self._fields = (
+            whole,
+            parts,
+            lineage,
+            str(error),
+            getattr(error, "__notes__", []),
+            "".join(traceback.format_exception(error)),
+        )
+
+    def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...]]:
+        return _unpack_error, self._fields

@@ -1,0 +1,1 @@
+"""Image transforms as plans, and their fusion onto the kernels."""

@@ -1,0 +1,159 @@
+"""One batch of images on its way through the kernels: encoded or decoded in, rendered out."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from feedline.core import buffers
+from feedline.core.batch import Batch, Column, Rows
+from feedline.core.errors import locate
+from feedline.core.keys import RandomKey
+from feedline.imaging.program import Program
+from feedline.imaging.steps import wrap
+from feedline.kernels import jpeg, ops, png
+from feedline.kernels.decode import Pixels, most_pixels, open_image, to_pixels
+from feedline.kernels.draw import resolve_one
+from feedline.kernels.render import render
+
+STAGING_BYTES = 1 << 20  # Files and pixels wait in groups of about this size, which stay in the processor's cache.
+_NO_CACHE = (0, 0, 0)
+
+
+def resolve(
+    records: NDArray[Any], seed: int, position: int, height: int, width: int, start: int = 0
+) -> tuple[Any, int, int]:
+    """The moves that these steps make on an image of this size, and the size of the result."""
+    moves = np.empty(ops.MOVES_PER_STEP * len(records) + 1, ops.MOVE)
+    count, height, width = resolve_one(records, start, seed, position, height, width, moves)
+    if count >= 0:
+        return moves[:count], height, width
+    step = records[-1 - count]
+    if step["op"] == ops.RANDOM_CROP:
+        wanted = f"a crop of {step['height']}x{step['width']}; resize it first, or pass pad_if_needed=True"
+        raise ValueError(f"An image of {height}x{width} is too small for {wanted}")
+    raise ValueError(f"Nothing is left of an image of {height}x{width} after it is resized, cropped or padded")
+
+
+def as_sample(pixels: NDArray[Any], program: Program) -> Any:
+    """One rendered image, as the program's last transform would have returned it."""
+    if program.kind != "pil":
+        return wrap(torch.from_numpy(pixels)) if program.wrapped else torch.from_numpy(pixels)
+    size = pixels.shape[2], pixels.shape[1]
+    if len(pixels) == 1:
+        return Image.frombytes("L", size, pixels.data)
+    return Image.frombytes("RGB", size, np.ascontiguousarray(pixels.swapaxes(0, 1)).data, "raw", "RGB;L")
+
+
+class _Wrapped(Column):
+    """Images that are `tv_tensors.Image` one by one. Stacked, they are a plain tensor, as in torchvision."""
+
+    def rows(self) -> list[Any]:
+        return [wrap(row) for row in super().rows()]
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return _Wrapped(self.data[start:stop])
+
+    def merge(self, parts: Any, places: Any) -> Batch | None:
+        merged = super().merge(parts, places)
+        return _Wrapped(merged.data) if isinstance(merged, Column) else None
+
+
+class Canvas:
+    """Fill `views` in any order, and paint each while its pixels are alive."""
+
+    def __init__(self, program: Program, key: RandomKey, name: Callable[[int], str] | None = None) -> None:
+        self.program, self.records, self.name = program, program.records, name
+        self.seed, self.positions = key.seed, key.array()
+        self.views = np.zeros(len(self.positions), ops.VIEW)
+        self.cache = _NO_CACHE
+        self.odd: dict[int, NDArray[Any]] = {}  # Results whose size is not that of the first.
+        self._open((0, 0) if program.size is None else program.size)
+
+    def _open(self, size: tuple[int, int]) -> None:
+        dtype = np.float32 if self.program.kind == "floats" else np.uint8
+        self.out = buffers.empty((len(self.views), self.program.channels, *size), dtype)
+
+    def _render(self, start: int, stop: int, out: NDArray[Any]) -> int:
+        target = (buffers.address_of(out), *out.shape[1:])
+        views, positions = self.views[start:stop], self.positions[start:stop]
+        return render(views, positions, self.seed, self.records, self.program.tone, target, self.cache)
+
+    def _locate(self, error: Exception, number: int) -> Exception:
+        return error if self.name is None else locate(error, self.name(number))
+
+    def paint(self, start: int, stop: int) -> None:
+        """Render the views in this range that have pixels."""
+        if not self._render(start, stop, self.out[start:]):
+            return
+        for number in (start + np.flatnonzero(self.views["address"][start:stop])).tolist():
+            view = self.views[number]
+            if not view["address"]:
+                continue
+            try:
+                position, done = int(self.positions[number]), int(view["steps_done"])
+                _, *size = resolve(self.records, self.seed, position, int(view["height"]), int(view["width"]), done)
+            except ValueError as error:
+                raise self._locate(error, number) from None
+            if self.out.size == 0:
+                self._open((size[0], size[1]))
+                if not self._render(number, stop, self.out[number:]):
+                    return
+            else:
+                out = np.empty((1, self.program.channels, *size), self.out.dtype)
+                self._render(number, number + 1, out)
+                self.odd[number] = out[0]
+
+    def paint_pixels(self, number: int, pixels: Pixels) -> None:
+        place = (buffers.address_of(pixels), *pixels.shape, *pixels.strides)
+        self.views.view(np.int64).reshape(len(self.views), -1)[number, : len(place)] = place
+        self.paint(number, number + 1)
+
+    def paint_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
+        """Decode and render files in a row. `spans` has the address and size of each, and is used up."""
+
+        def jpegs(first: int, staging: NDArray[np.uint8]) -> tuple[int, int]:
+            options = jpeg.INTERFACE, exif, bool(self.cache[1])
+            draws = self.records, self.seed, self.positions[start + first :]
+            return jpeg.decode_jpegs(spans[first:], staging, self.views[start + first :], most_pixels(), options, draws)
+
+        def pngs(first: int, staging: NDArray[np.uint8]) -> tuple[int, int]:
+            return png.decode_pngs(spans[first:], staging, self.views[start + first :], most_pixels())
+
+        decoders = [decoder for decoder, usable in ((jpegs, jpeg.AVAILABLE), (pngs, png.AVAILABLE)) if usable]
+        is_png = spans[0, 1] and ctypes.string_at(int(spans[0, 0]), 1) == b"\x89"
+        for decoder in reversed(decoders) if is_png else decoders:
+            first, size = 0, STAGING_BYTES
+            while first < len(spans):
+                staging = buffers.empty((size,), np.uint8)
+                count, needed = decoder(first, staging)
+                self.paint(start + first, start + first + count)
+                first, size = first + count, max(needed, STAGING_BYTES)
+                del staging
+            if not spans[:, 0].any():
+                return
+        for number in np.flatnonzero(spans[:, 0]).tolist():
+            try:
+                pixels = to_pixels(open_image(ctypes.string_at(*spans[number].tolist()), exif))
+            except Exception as error:
+                raise self._locate(error, start + number)
+            self.paint_pixels(start + number, pixels)
+
+    def finish(self) -> Batch:
+        if self.odd or self.program.kind == "pil":
+            return Rows([as_sample(self.odd.get(number, row), self.program) for number, row in enumerate(self.out)])
+        return _Wrapped(self.out) if self.program.wrapped else Column(self.out)
+
+
+@functools.cache
+def load_kernels() -> None:
+    """Load the kernels now, so that forked workers inherit them instead of each loading its own in each epoch."""
+    canvas = Canvas(Program("bytes", 1), RandomKey(0, range(1)))
+    canvas.paint_pixels(0, np.zeros((1, 1, 1), np.uint8))

@@ -1,0 +1,58 @@
+"""Run a chain of transforms on one image: fused wherever the kernel applies, and called as written elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from feedline.core.keys import RandomKey
+from feedline.imaging.canvas import Canvas, as_sample
+from feedline.imaging.program import Kind, Program, fuse
+from feedline.imaging.steps import Steps, read, with_fresh_draws
+from feedline.kernels.decode import Pixels
+
+_ALONE = RandomKey(0, np.zeros(1, np.int64))
+
+
+def _form(image: Any) -> tuple[Kind, int] | None:
+    """The kind and channels of an image that the kernel can read."""
+    if isinstance(image, Image.Image):
+        channels = {"L": 1, "RGB": 3}.get(image.mode)
+        return ("pil", channels) if channels and image.width and image.height else None
+    if type(image) is torch.Tensor and image.dtype is torch.uint8 and image.is_cpu and image.ndim == 3:
+        return ("bytes", len(image)) if len(image) in (1, 3) and image.numel() else None
+    return None
+
+
+def _pixels(image: Any, channels: int) -> Pixels:
+    if isinstance(image, torch.Tensor):
+        return image.numpy()
+    data = image.tobytes()
+    return np.ndarray((channels, image.height, image.width), np.uint8, data, 0, (1, channels * image.width, channels))
+
+
+def run_program(program: Program, pixels: Pixels) -> Any:
+    canvas = Canvas(program, _ALONE)
+    canvas.records = with_fresh_draws(program.records, program.random)
+    canvas.paint_pixels(0, pixels)
+    return as_sample(canvas.out[0], program)
+
+
+def run_chain(transforms: Sequence[Any], image: Any, chain: tuple[Steps | None, ...] | None = None) -> Any:
+    """`chain` is what `read` gives for the transforms, for a caller that runs them many times."""
+    chain = tuple(map(read, transforms)) if chain is None else chain
+    done = 0
+    while done < len(chain):
+        if chain[done] is not None and (form := _form(image)) is not None:
+            program = fuse(chain[done:], *form)
+            if not program.only_moves_pixels:
+                image = run_program(program, _pixels(image, form[1]))
+                done += program.length
+                continue
+        image = transforms[done](image)
+        done += 1
+    return image

@@ -1,0 +1,208 @@
+"""Read a transform into plain values.
+
+Our transforms and torchvision's, v1 and v2, keep their settings under the same names, so one reader serves all
+three. Types are matched exactly, and by name: a subclass may do anything, and torchvision is never imported.
+"""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline.core.torch_private import has_hooks
+from feedline.kernels import ops
+
+# Steps that change how pixels are written out. They never reach a kernel as steps.
+TO_BYTES, TO_FLOATS, NORMALIZE, TO_RGB, WRAP, UNWRAP = range(-1, -7, -1)
+RANDOM = frozenset({ops.RANDOM_CROP, ops.RESIZED_CROP, ops.HFLIP, ops.VFLIP, ops.JITTER, ops.ERASE})
+
+FILTERS = {
+    "nearest": ops.NEAREST,
+    "nearest-exact": ops.NEAREST,
+    "lanczos": ops.LANCZOS,
+    "bilinear": ops.BILINEAR,
+}
+FILTERS |= {"bicubic": ops.BICUBIC, "box": ops.BOX, "hamming": ops.HAMMING}
+PADDINGS = {"constant": ops.CONSTANT, "edge": ops.EDGE, "reflect": ops.REFLECT, "symmetric": ops.SYMMETRIC}
+_HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
+
+
+class Step(NamedTuple):
+    """See `ops.STEP`."""
+
+    op: int
+    height: int = 0
+    width: int = 0
+    method: int = 0
+    args: tuple[float, ...] = ()
+    fill: tuple[float, ...] = (0.0,)
+    noise: tuple[float, ...] = (0.0,)
+    antialias: bool = True
+
+
+Steps = tuple[Step, ...]
+
+
+def as_records(steps: Sequence[Step]) -> NDArray[Any]:
+    records = np.zeros(len(steps), ops.STEP)
+    for number, step in enumerate(steps):
+        args = step.args + (0,) * (8 - len(step.args))
+        records[number] = (
+            step.op,
+            number,
+            step.height,
+            step.width,
+            step.method,
+            args,
+            (step.fill * 3)[:3],
+            (step.noise * 3)[:3],
+        )
+    return records
+
+
+def with_fresh_draws(records: NDArray[Any], random: list[int]) -> NDArray[Any]:
+    """`records` salted from torch's generator, one draw for each of the `random` steps, in order.
+
+    So under one seed a chain draws the same whether or not it is fused, and an image and its mask get one crop.
+    """
+    if random:
+        records = np.frombuffer(bytearray(records.data), ops.STEP)
+        records["salt"][random] = torch.empty(len(random), dtype=torch.int64, device="cpu").random_().numpy()
+    return records
+
+
+def floats(value: Any) -> tuple[float, ...]:
+    if isinstance(value, tuple | list):
+        return tuple(map(float, value))
+    return (0.0,) if value is None else tuple(np.atleast_1d(np.asarray(value, float)).tolist())
+
+
+def borders(padding: Any) -> tuple[float, ...]:
+    """Left, top, right and bottom, from one, two or four numbers."""
+    values = floats(padding)
+    if len(values) not in (1, 2, 4):
+        raise ValueError(f"padding must be a number, or 1, 2 or 4 of them, not {padding!r}")
+    return (values * 4)[:4]
+
+
+def _filter(transform: Any) -> int:
+    mode = getattr(transform.interpolation, "value", transform.interpolation)
+    return FILTERS[mode] if isinstance(mode, str) else range(6)[mode]
+
+
+def _resize(t: Any) -> Steps:
+    size = (t.size or 0,) if t.size is None or isinstance(t.size, numbers.Integral) else tuple(t.size)
+    if t.max_size is not None and (len(size) == 2 or t.max_size <= size[0]):
+        raise ValueError(f"max_size={t.max_size} needs a size that is one smaller number, not {t.size}")
+    if len(size) == 2:
+        return (Step(ops.RESIZE, size[0], size[1], _filter(t), antialias=bool(t.antialias)),)
+    return (Step(ops.RESIZE, 0, 0, _filter(t), (size[0], t.max_size or 0), antialias=bool(t.antialias)),)
+
+
+def _pad(t: Any, padding: Any) -> Steps:
+    return (Step(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), floats(t.fill)),)
+
+
+def _random_crop(t: Any) -> Steps:
+    height, width = t.size
+    crop = Step(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
+    if t.pad_if_needed:
+        crop = Step(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), floats(t.fill))
+    if t.padding is None:
+        return (crop,)
+    if ".v2." in type(t).__module__:  # v2 keeps left, right, top, bottom.
+        return (*_pad(t, [t.padding[side] for side in (0, 2, 1, 3)]), crop)
+    return (*_pad(t, t.padding), crop)
+
+
+def _resized_crop(t: Any) -> Steps:
+    args = floats(t.scale) + floats(t.ratio)
+    return (Step(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
+
+
+def _jitter(t: Any) -> Steps:
+    ranges = (
+        *(t.brightness or (1, 1)),
+        *(t.contrast or (1, 1)),
+        *(t.saturation or (1, 1)),
+        *(t.hue or (0, 0)),
+    )
+    return (Step(ops.JITTER, args=ranges),)
+
+
+def _erase(t: Any) -> Steps:
+    args = (*floats(t.scale), *floats(t.ratio), t.p)
+    if t.value is None or isinstance(t.value, str):
+        return (Step(ops.ERASE, args=args, noise=(1.0,)),)
+    return (Step(ops.ERASE, args=args, fill=floats(t.value)),)
+
+
+def _to_floats(dtype: Any, scale: bool) -> Steps | None:
+    if dtype is torch.uint8:
+        return (Step(TO_BYTES, method=1),)
+    return (Step(TO_FLOATS, args=(255 if scale else 1,)),) if dtype is torch.float32 else None
+
+
+_READERS: dict[str, Callable[[Any], Steps | None]] = {
+    "Resize": _resize,
+    "CenterCrop": lambda t: (Step(ops.CENTER_CROP, t.size[0], t.size[1]),),
+    "RandomCrop": _random_crop,
+    "RandomResizedCrop": _resized_crop,
+    "RandomHorizontalFlip": lambda t: (Step(ops.HFLIP, args=(t.p,)),),
+    "RandomVerticalFlip": lambda t: (Step(ops.VFLIP, args=(t.p,)),),
+    "Pad": lambda t: _pad(t, t.padding),
+    "Grayscale": lambda t: (Step(ops.GREY, args=(t.num_output_channels,)),),
+    "ColorJitter": _jitter,
+    "RandomErasing": _erase,
+    "Normalize": lambda t: (Step(NORMALIZE, fill=floats(t.mean), noise=floats(t.std)),),
+    "PILToTensor": lambda t: (Step(TO_BYTES),),
+    "ToTensor": lambda t: (floats := _to_floats(torch.get_default_dtype(), True)) and (Step(TO_BYTES), *floats),
+    "ConvertImageDtype": lambda t: _to_floats(t.dtype, True),
+    "ToDtype": lambda t: _to_floats(t.dtype, t.scale),
+    "ToImage": lambda t: (Step(WRAP),),
+    "ToPureTensor": lambda t: (Step(UNWRAP),),
+    "RGB": lambda t: (Step(TO_RGB),),
+    "Identity": lambda t: (),
+}
+
+
+def _known_name(kind: type) -> str | None:
+    return kind.__qualname__ if kind.__module__.startswith(_HOMES) else None
+
+
+def read_as(name: str, transform: Any) -> Steps:
+    """The steps of one of our transforms, or of a subclass that has not overridden it."""
+    return _READERS[name](transform) or ()
+
+
+def read(transform: Any) -> Steps | None:
+    """The steps of a transform, or None if it has to be called."""
+    reader = _READERS.get(_known_name(type(transform)) or "")
+    if reader is None or (isinstance(transform, torch.nn.Module) and has_hooks(transform)):
+        return None
+    try:
+        return reader(transform)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return None  # A setting that we do not cover, such as a fill for each type. The call will do or explain it.
+
+
+def flatten(transform: Any) -> list[Any]:
+    """The transforms of a chain, however it is nested."""
+    if transform is None:
+        return []
+    if type(transform) is torch.nn.Sequential and not has_hooks(transform):
+        return [inner for part in transform for inner in flatten(part)]
+    if _known_name(type(transform)) == "Compose":
+        return [inner for part in transform.transforms for inner in flatten(part)]
+    return [transform]
+
+
+def wrap(tensor: torch.Tensor) -> Any:
+    """As torchvision's `ToImage` marks it. Only a chain that holds one gets here, so torchvision is loaded."""
+    return tensor.as_subclass(sys.modules["torchvision.tv_tensors"].Image)

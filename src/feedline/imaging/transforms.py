@@ -1,0 +1,316 @@
+"""The transforms, with torchvision's names, arguments and attributes. They hold settings; `steps` reads them."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from feedline.imaging import unfused
+from feedline.imaging.canvas import load_kernels
+from feedline.imaging.chain import run_chain
+from feedline.imaging.steps import PADDINGS, Step, borders, flatten, floats, read_as
+from feedline.kernels import ops
+
+Size = int | Sequence[int]
+Fill = float | Sequence[float]
+
+
+class InterpolationMode(enum.Enum):
+    NEAREST = "nearest"
+    LANCZOS = "lanczos"
+    BILINEAR = "bilinear"
+    BICUBIC = "bicubic"
+    BOX = "box"
+    HAMMING = "hamming"
+    NEAREST_EXACT = "nearest-exact"
+
+
+def _interpolation(mode: Any) -> InterpolationMode:
+    """From ours, torchvision's, a name or Pillow's number, which is the position in the list above."""
+    if isinstance(mode, int) and 0 <= mode <= ops.HAMMING:
+        return list(InterpolationMode)[mode]
+    return InterpolationMode(getattr(mode, "value", mode))
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    sides = [int(side) for side in floats(size)]
+    if len(sides) not in (1, 2) or min(sides) <= 0:
+        raise ValueError(f"size must be a positive number, or a height and a width, not {size!r}")
+    return sides[0], sides[-1]
+
+
+def _span(name: str, values: Sequence[float], least: float, most: float = math.inf) -> Sequence[float]:
+    if len(values) != 2 or not least <= values[0] <= values[1] <= most:
+        raise ValueError(f"{name} must be a range (low, high) between {least:.3g} and {most}, not {values!r}")
+    return values
+
+
+def _padding_mode(mode: str) -> str:
+    if mode not in PADDINGS:
+        raise ValueError(f"padding_mode must be one of {', '.join(PADDINGS)}, not {mode!r}")
+    return mode
+
+
+class Compose:
+    """Apply transforms in turn. Runs of known ones go through one kernel, in a loader and on a single image alike.
+
+    >>> Compose([RandomResizedCrop(224), RandomHorizontalFlip(), ToTensor()])(Image.new("RGB", (640, 480))).shape
+    torch.Size([3, 224, 224])
+    """
+
+    def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
+        self.transforms = transforms
+        load_kernels()
+
+    def __call__(self, img: Any) -> Any:
+        return run_chain(flatten(self), img)
+
+    def __repr__(self) -> str:
+        return "".join(["Compose(", *(f"\n    {transform}" for transform in self.transforms), "\n)"])
+
+
+class _Transform(torch.nn.Module):
+    def extra_repr(self) -> str:
+        settings = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "training"}
+        return ", ".join(f"{name}={getattr(value, 'value', value)}" for name, value in settings.items())
+
+
+class _Moving(_Transform):
+    """A transform that resolves to moves."""
+
+    _name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls._name = cls.__name__
+
+    def __init__(self) -> None:
+        super().__init__()
+        load_kernels()
+
+    def forward(self, img: Any) -> Any:
+        settings = vars(self)
+        mode = _interpolation(settings["interpolation"]).value if "interpolation" in settings else ""
+        return unfused.apply(read_as(self._name, self), img, mode, settings.get("inplace", False))
+
+
+class Resize(_Moving):
+    """Resize to `(height, width)`, or so that the shorter side is `size` and the longer at most `max_size`."""
+
+    def __init__(
+        self,
+        size: Size,
+        interpolation: Any = InterpolationMode.BILINEAR,
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        super().__init__()
+        _pair(size)
+        self.size, self.interpolation = size, _interpolation(interpolation)
+        self.max_size, self.antialias = max_size, antialias
+        read_as(self._name, self)
+
+
+class CenterCrop(_Moving):
+    """Crop the middle. An image that is too small is padded with black first."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.size = _pair(size)
+
+
+class RandomCrop(_Moving):
+    """Pad, then crop at a random place."""
+
+    def __init__(
+        self,
+        size: Size,
+        padding: Size | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        super().__init__()
+        borders(padding)
+        self.size, self.padding, self.pad_if_needed = _pair(size), padding, pad_if_needed
+        self.fill, self.padding_mode = fill, _padding_mode(padding_mode)
+
+    @staticmethod
+    def get_params(img: Any, output_size: Sequence[int]) -> unfused.Box:
+        """Top, left, height and width of a random crop."""
+        return unfused.draw((Step(ops.RANDOM_CROP, *_pair(output_size)),), *unfused.size_of(img))[0][2]
+
+
+class RandomResizedCrop(_Moving):
+    """Crop a random share (`scale`) of the area at a random aspect `ratio`, and resize it to `size`."""
+
+    def __init__(
+        self,
+        size: Size,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = InterpolationMode.BILINEAR,
+        antialias: bool | None = True,
+    ) -> None:
+        super().__init__()
+        self.size, self.scale, self.ratio = _pair(size), _span("scale", scale, 0), _span("ratio", ratio, 1e-9)
+        self.interpolation, self.antialias = _interpolation(interpolation), antialias
+
+    @staticmethod
+    def get_params(img: Any, scale: Sequence[float], ratio: Sequence[float]) -> unfused.Box:
+        """Top, left, height and width of a random crop."""
+        step = Step(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio))
+        return unfused.draw((step,), *unfused.size_of(img))[0][2]
+
+
+class RandomHorizontalFlip(_Moving):
+    """Mirror left and right, with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = p
+
+
+class RandomVerticalFlip(_Moving):
+    """Mirror top and bottom, with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = p
+
+
+class Pad(_Moving):
+    """Pad by one number, by (left and right, top and bottom), or by (left, top, right, bottom)."""
+
+    def __init__(self, padding: Size, fill: Fill = 0, padding_mode: str = "constant") -> None:
+        super().__init__()
+        borders(padding)
+        self.padding, self.fill, self.padding_mode = padding, fill, _padding_mode(padding_mode)
+
+
+class Grayscale(_Moving):
+    """Convert to grey, in one channel or in three equal ones."""
+
+    def __init__(self, num_output_channels: int = 1) -> None:
+        super().__init__()
+        if num_output_channels not in (1, 3):
+            raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels!r}")
+        self.num_output_channels = num_output_channels
+
+
+class ColorJitter(_Moving):
+    """Change brightness, contrast, saturation and hue by random amounts, in a random order.
+
+    Each is a range, or a number `x` for the range 1 ± x (for hue, 0 ± x).
+    """
+
+    def __init__(self, brightness: Fill = 0, contrast: Fill = 0, saturation: Fill = 0, hue: Fill = 0) -> None:
+        super().__init__()
+        self.brightness = self._range("brightness", brightness, 1, 0, math.inf)
+        self.contrast = self._range("contrast", contrast, 1, 0, math.inf)
+        self.saturation = self._range("saturation", saturation, 1, 0, math.inf)
+        self.hue = self._range("hue", hue, 0, -0.5, 0.5)
+
+    @staticmethod
+    def _range(name: str, value: Any, neutral: float, least: float, most: float) -> tuple[float, ...] | None:
+        if isinstance(value, int | float):
+            value = max(neutral - value, least), neutral + value
+        span = floats(_span(name, value, least, most))
+        return None if span == (neutral, neutral) else span
+
+    @staticmethod
+    def get_params(*ranges: Sequence[float] | None) -> tuple[Any, ...]:
+        """The order of the four adjustments, then an amount from each range."""
+        return torch.randperm(4), *(span and float(torch.empty(()).uniform_(*span)) for span in ranges)
+
+
+class RandomErasing(_Moving):
+    """With probability `p`, fill a random box of a tensor with `value`, or with normal noise if it is "random"."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: Fill | str = 0,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be between 0 and 1, not {p!r}")
+        if isinstance(value, str) and value != "random":
+            raise ValueError(f'value must be one number, one for each channel, or "random", not {value!r}')
+        self.p, self.scale, self.ratio = p, _span("scale", scale, 0, 1), _span("ratio", ratio, 1e-9)
+        self.value, self.inplace = value, inplace
+
+
+def _channels_first(array: np.ndarray) -> torch.Tensor:
+    if array.ndim not in (2, 3):
+        raise ValueError(f"Expected an array of shape (height, width) or (height, width, channels), not {array.shape}")
+    planes = array[None] if array.ndim == 2 else array.transpose(2, 0, 1)
+    return torch.from_numpy(np.array(planes, array.dtype.newbyteorder("="), order="C"))
+
+
+class PILToTensor(_Transform):
+    """A PIL image as a tensor of shape (channels, height, width), with its values unchanged."""
+
+    def forward(self, pic: Image.Image) -> torch.Tensor:
+        if not isinstance(pic, Image.Image):
+            raise TypeError(f"PILToTensor takes a PIL image, not {type(pic).__name__}")
+        return _channels_first(np.asarray(pic.convert("L")) > 0 if pic.mode == "1" else np.asarray(pic))
+
+
+class ToTensor(_Transform):
+    """A PIL image or a (height, width, channels) array as a tensor with the channels first.
+
+    Images of 8 or 16 bits, and uint8 arrays, are scaled to floats from 0 to 1. Other types keep their values.
+    """
+
+    def forward(self, pic: Any) -> torch.Tensor:
+        if not isinstance(pic, Image.Image | np.ndarray):
+            raise TypeError(f"ToTensor takes a PIL image or a NumPy array, not {type(pic).__name__}")
+        mode = pic.mode if isinstance(pic, Image.Image) else ""
+        tensor = _channels_first((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else np.asarray(pic))
+        white = 65535 if mode.startswith("I;16") else 255 if tensor.dtype is torch.uint8 else None
+        return tensor if white is None else tensor.to(torch.get_default_dtype()).div_(white)
+
+
+class Normalize(_Transform):
+    """`(tensor - mean) / std`, by channel."""
+
+    def __init__(self, mean: Any, std: Any, inplace: bool = False) -> None:
+        super().__init__()
+        if not torch.as_tensor(std).all():
+            raise ValueError(f"std must not be zero, but it is {std!r}")
+        self.mean, self.std, self.inplace = mean, std, inplace
+
+    def forward(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+            found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            raise TypeError(f"Normalize takes a float tensor, not {found}: put it after ToTensor")
+        mean, std = (torch.as_tensor(v, dtype=tensor.dtype, device=tensor.device) for v in (self.mean, self.std))
+        mean, std = (value.view(-1, 1, 1) if value.ndim == 1 else value for value in (mean, std))
+        if tensor.ndim < 3 or any(value.ndim == 3 and len(value) not in (1, tensor.shape[-3]) for value in (mean, std)):
+            raise ValueError(f"Cannot normalize a tensor of shape {tuple(tensor.shape)} with the mean {self.mean}")
+        return (tensor.sub_(mean) if self.inplace else tensor - mean).div_(std)
+
+
+class Lambda:
+    """Call a function on the image."""
+
+    def __init__(self, lambd: Callable[[Any], Any]) -> None:
+        if not callable(lambd):
+            raise TypeError(f"Lambda takes a function, not {type(lambd).__name__}")
+        self.lambd = lambd
+
+    def __call__(self, img: Any) -> Any:
+        return self.lambd(img)
+
+    def __repr__(self) -> str:
+        return "Lambda()"

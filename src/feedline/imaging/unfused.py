@@ -1,0 +1,185 @@
+"""One transform on whatever it is given: a PIL image of any mode, or a tensor of any type, shape and device.
+
+The draws are the kernel's. Pillow and torch make the moves.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance
+from torch.nn import functional
+
+from feedline.imaging.canvas import resolve
+from feedline.imaging.steps import PADDINGS, RANDOM, Step, Steps, as_records, with_fresh_draws
+from feedline.kernels import ops
+
+Box = tuple[int, int, int, int]  # Top, left, height, width.
+_ENHANCERS: dict[int, Callable[[Image.Image], Any]] = {
+    ops.BRIGHTNESS: ImageEnhance.Brightness,
+    ops.CONTRAST: ImageEnhance.Contrast,
+    ops.SATURATION: ImageEnhance.Color,
+}
+_PADDING_NAMES: dict[int, Any] = {method: name for name, method in PADDINGS.items()}
+
+
+def size_of(image: Any) -> tuple[int, int]:
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    if isinstance(image, torch.Tensor) and image.ndim >= 2:
+        return image.shape[-2], image.shape[-1]
+    raise TypeError(f"Expected a PIL image or a tensor of shape (..., height, width), not {type(image).__name__}")
+
+
+@functools.lru_cache(maxsize=256)
+def _records(steps: Steps) -> tuple[NDArray[Any], list[int]]:
+    return as_records(steps), [number for number, step in enumerate(steps) if step.op in RANDOM]
+
+
+def draw(steps: Steps, height: int, width: int) -> list[tuple[int, Step, Box, float]]:
+    """The moves of `steps`, drawn from torch's generator."""
+    moves = resolve(with_fresh_draws(*_records(steps)), 0, 0, height, width)[0].tolist()
+    return [(move[0], steps[move[1]], move[2:6], move[6]) for move in moves]
+
+
+def apply(steps: Steps, image: Any, mode: str = "", inplace: bool = False) -> Any:
+    """`mode` is the name of the interpolation, of which torch has one more than Pillow."""
+    for op, step, box, amount in draw(steps, *size_of(image)):
+        if isinstance(image, Image.Image):
+            image = _move_image(image, op, step, box, amount)
+        elif op == ops.RESIZE:
+            image = _resize_tensor(image, box[2:], mode, step.antialias)
+        elif op == ops.ERASE:
+            image = _erase(image if inplace else image.clone(), step, box)
+        else:
+            image = _move_tensor(image, op, step, box, amount)
+    return image
+
+
+def _fill(step: Step, channels: int) -> tuple[float, ...]:
+    if len(step.fill) not in (1, channels):
+        raise ValueError(f"Cannot fill an image of {channels} channels with the {len(step.fill)} values {step.fill}")
+    return (step.fill * channels)[:channels]
+
+
+def _repeated(step: Step, start: int, size: int, padded: int) -> NDArray[np.int64]:
+    """The rows or columns that make up a padded axis."""
+    return np.pad(np.arange(size), (-start, padded - size + start), _PADDING_NAMES[step.method])
+
+
+def _move_image(image: Image.Image, op: int, step: Step, box: Box, amount: float) -> Image.Image:
+    top, left, height, width = box
+    if op == ops.CROP:
+        return image.crop((left, top, left + width, top + height))
+    if op == ops.RESIZE:
+        return image.resize((width, height), step.method)
+    if op in (ops.HFLIP, ops.VFLIP):
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT if op == ops.HFLIP else Image.Transpose.FLIP_TOP_BOTTOM)
+    if op == ops.GREY:
+        return image.convert("L") if step.args[0] == 1 else image.convert("L").convert("RGB")
+    if op in _ENHANCERS:
+        return _ENHANCERS[op](image).enhance(amount)
+    if op == ops.HUE:
+        if Image.getmodebase(image.mode) == "L":
+            return image
+        hue, *others = image.convert("HSV").split()
+        hue = hue.point([(value + int(amount * 255)) % 256 for value in range(256)])
+        return Image.merge("HSV", (hue, *others)).convert(image.mode)
+    if op == ops.ERASE:
+        raise TypeError("RandomErasing takes a tensor, not a PIL image: put it after ToTensor")
+    if step.method == ops.CONSTANT:
+        fill = _fill(step, len(image.getbands()))
+        colour = fill[0] if image.mode == "F" else int(fill[0]) if len(fill) == 1 else tuple(map(int, fill))
+        padded = Image.new(image.mode, (width, height), colour)
+        padded.paste(image, (-left, -top))
+    else:
+        rows, columns = _repeated(step, top, image.height, height), _repeated(step, left, image.width, width)
+        values = np.asarray(image).take(rows, 0).take(columns, 1)
+        padded = (
+            Image.fromarray(values) if image.mode == "1" else Image.frombytes(image.mode, (width, height), values.data)
+        )
+    if image.mode == "P":
+        padded.putpalette(image.getpalette() or [])
+    return padded
+
+
+def _resize_tensor(image: torch.Tensor, size: tuple[int, ...], mode: str, antialias: bool) -> torch.Tensor:
+    smooth = mode in ("bilinear", "bicubic")
+    planes = image.reshape(-1, *image.shape[-3:]) if image.ndim > 2 else image[None, None]
+    direct = image.dtype in (torch.float32, torch.float64) or (
+        image.dtype is torch.uint8 and image.is_cpu and mode != "bicubic"
+    )
+    result = functional.interpolate(
+        planes if direct else planes.float(), size, mode=mode, antialias=antialias and smooth
+    )
+    if not direct and not image.is_floating_point():
+        result = result.round().clamp(0, 255) if image.dtype is torch.uint8 else result.round()
+    return result.to(image.dtype).reshape(*image.shape[:-2], *size)
+
+
+def _by_channel(step: Step, image: torch.Tensor) -> torch.Tensor:
+    fill = _fill(step, image.shape[-3] if image.ndim > 2 else 1)
+    values = torch.tensor(fill, dtype=torch.float64).to(image.dtype).to(image.device)
+    return values[:, None, None] if image.ndim > 2 else values
+
+
+def _erase(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
+    top, left, height, width = box
+    values = torch.randn(*image.shape[-3:-2], height, width) if step.noise[0] else _by_channel(step, image)
+    image[..., top : top + height, left : left + width] = values
+    return image
+
+
+def _grey(image: torch.Tensor) -> torch.Tensor:
+    if image.ndim < 3 or image.shape[-3] not in (1, 3):
+        raise TypeError(f"Expected an image of 1 or 3 channels, not one of shape {tuple(image.shape)}")
+    if image.shape[-3] == 1:
+        return image.clone()
+    red, green, blue = image.split(1, -3)
+    return (0.2989 * red + 0.587 * green + 0.114 * blue).to(image.dtype)
+
+
+def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
+    red, green, blue = image.split(1, -3)
+    value = image.amax(-3, keepdim=True)
+    spread = value - image.amin(-3, keepdim=True)
+    rise = torch.where(
+        value == red,
+        green - blue,
+        torch.where(value == green, blue - red + 2 * spread, red - green + 4 * spread),
+    )
+    sixths = rise / torch.where(spread > 0, spread, 1) + 6 * amount
+    angle = (sixths + image.new_tensor([5, 3, 1])[:, None, None]) % 6
+    return value - spread * torch.minimum(angle, 4 - angle).clamp(0, 1)
+
+
+def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: float) -> torch.Tensor:
+    top, left, height, width = box
+    if op == ops.CROP:
+        return image[..., top : top + height, left : left + width]
+    if op in (ops.HFLIP, ops.VFLIP):
+        return image.flip(-1 if op == ops.HFLIP else -2)
+    if op == ops.PAD:
+        rows, columns = image.shape[-2:]
+        if step.method != ops.CONSTANT:
+            return image[..., _repeated(step, top, rows, height), :][..., _repeated(step, left, columns, width)]
+        padded = _by_channel(step, image).expand(*image.shape[:-2], height, width).clone()
+        padded[..., -top : rows - top, -left : columns - left] = image
+        return padded
+    if op == ops.GREY:
+        return _grey(image).expand(*image.shape[:-3], int(step.args[0]), -1, -1).contiguous()
+    white = 1.0 if image.is_floating_point() else torch.iinfo(image.dtype).max
+    base: Any = 0 if op == ops.BRIGHTNESS else _grey(image)
+    if op in (ops.SATURATION, ops.HUE) and image.shape[-3] == 1:
+        return image
+    if op == ops.HUE:
+        turned = _turn_hue(image / white, amount)
+        return turned if image.is_floating_point() else (turned * (white + 0.999)).to(image.dtype)
+    if op == ops.CONTRAST:
+        base = (base if base.is_floating_point() else base.float()).mean((-3, -2, -1), keepdim=True)
+    return (amount * image + (1 - amount) * base).clamp(0, white).to(image.dtype)

@@ -1,0 +1,1 @@
+"""Compiled pixel and file kernels. Arrays in, arrays out, and no GIL."""

@@ -1,0 +1,132 @@
+"""From decoded pixels to the batch buffer. One compiled kernel runs any chain of steps."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import carray
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from feedline.kernels import ops
+from feedline.kernels.colour import adjust, grey
+from feedline.kernels.draw import new_moves, resolve, scramble, uniform
+from feedline.kernels.jit import helper, kernel
+from feedline.kernels.memory import bytes_at, floats_at
+from feedline.kernels.planes import Image, copy, copy_into, pad, write_floats
+from feedline.kernels.resize import resize
+from feedline.kernels.shelf import store
+
+# The cache keeps an image as it is after the leading fixed steps, unless they grow it by more than this.
+_MOST_GROWTH = 1.5
+
+
+@helper
+def _apply(image: Image, steps: NDArray[Any], moves: NDArray[Any], count: int) -> Image:
+    """Make all moves but ERASE. The source is never written to."""
+    writable, number = False, 0
+    while number < count:
+        move = moves[number]
+        op, step = move.op, steps[move.step]
+        top, left, height, width = move.top, move.left, move.height, move.width
+        number += 1
+        if op in (ops.RESIZE, ops.PAD):
+            if number < count and moves[number].op == ops.CROP:  # Compute only what the crop keeps.
+                crop = moves[number]
+                top, left, height, width = top + crop.top, left + crop.left, crop.height, crop.width
+                number += 1
+            if op == ops.PAD:
+                image = pad(image, step, top, left, height, width)
+            else:
+                image = resize(image, step.method, (move.height, move.width), (top, left, height, width))
+            writable = True
+        elif op == ops.CROP:
+            image = image[:, top : top + height, left : left + width]
+        elif op == ops.HFLIP:
+            image = image[:, :, ::-1]
+        elif op == ops.VFLIP:
+            image = image[:, ::-1, :]
+        elif op != ops.ERASE:
+            if image.strides[2] != 1 or not (writable or op == ops.GREY):
+                image, writable = copy(image), True
+            if op == ops.GREY:
+                image = grey(image)
+            else:
+                adjust(image, op, move.amount)
+    return image
+
+
+@helper
+def _erase(target: int, shape: tuple[int, int, int], floats: bool, step: Any, move: Any, key: np.uint64) -> None:
+    channels, height, width = shape
+    for channel in range(channels):
+        fill, noise = step.fill[channel], step.noise[channel]
+        for y in range(move.top, move.top + move.height):
+            start = (channel * height + y) * width + move.left
+            for place in range(start, start + move.width):
+                value = fill
+                if noise:  # A normal draw, by the Box-Muller method.
+                    radius = math.sqrt(-2 * math.log(1 - uniform(key, np.uint64(2 * place))))
+                    value += noise * radius * math.cos(2 * math.pi * uniform(key, np.uint64(2 * place + 1)))
+                if floats:
+                    floats_at(target)[place] = value
+                else:
+                    bytes_at(target)[place] = np.int64(value)
+
+
+@kernel
+def render(
+    views: NDArray[Any],
+    positions: NDArray[np.int64],
+    seed: int,
+    steps: NDArray[Any],
+    tone: NDArray[np.float32],
+    out: tuple[int, int, int, int],
+    cache: tuple[int, int, int],
+) -> int:
+    """Write each pending view to its row of the output, and clear its address.
+
+    `out` is the output's address, channels, height and width. It holds float32 if there is a `tone`, else uint8.
+    `cache` is the arena, its limit, and the number of leading steps that draw nothing.
+
+    A view stays pending if its result has another size, or if a step cannot take it. Returns how many stay.
+    """
+    address, channels, out_height, out_width = out
+    arena, limit, fixed = cache
+    floats, area = len(tone) > 0, out_height * out_width
+    moves, pending = new_moves(steps), 0
+    for i in range(len(views)):
+        view = views[i]
+        if view.address == 0:
+            continue
+        image = as_strided(
+            carray(bytes_at(view.address), 1),
+            (view.planes, view.height, view.width),
+            (view.plane_stride, view.row_stride, view.column_stride),
+        )
+        key, done = scramble(np.uint64(seed), np.uint64(positions[i])), view.steps_done
+        if view.stamp and limit:
+            count, height, width = resolve(steps, done, fixed, key, view.height, view.width, moves)
+            if count >= 0 and height * width <= _MOST_GROWTH * view.height * view.width:
+                image, done = _apply(image, steps, moves, count), fixed
+            store(arena, limit, view, image, done)
+            view.stamp = 0
+        count, height, width = resolve(steps, done, len(steps), key, image.shape[1], image.shape[2], moves)
+        if count < 0 or height != out_height or width != out_width:
+            pending += 1
+            continue
+        image = _apply(image, steps, moves, count)
+        target = address + i * channels * area * (4 if floats else 1)
+        if floats:
+            write_floats(target, channels, image if abs(image.strides[2]) == 1 else copy(image), tone)
+        else:
+            copy_into(target, area, width, channels, image)
+        for number in range(count):
+            move = moves[number]
+            if move.op == ops.ERASE:
+                step = steps[move.step]
+                _erase(target, (channels, height, width), floats, step, move, scramble(key, ~step.salt))
+        view.address = 0
+    return pending

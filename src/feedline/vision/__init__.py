@@ -1,0 +1,10 @@
+"""Image datasets and transforms, in place of torchvision's."""
+
+from feedline.core.errors import missing_extra
+
+try:
+    from feedline.vision import datasets, transforms
+except ModuleNotFoundError as error:
+    raise missing_extra("vision", error) from error
+
+__all__ = ["datasets", "transforms"]

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import photo
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Third-party test files, which are kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test files are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """24 JPEGs and PNGs of many sizes, in three classes. Do not change them."""
+    root = tmp_path_factory.mktemp("folder")
+    for number in range(24):
+        path = root / ("ant", "bee", "cow")[number % 3] / f"{number}.{('jpg', 'png')[number % 2]}"
+        path.parent.mkdir(exist_ok=True)
+        photo(40 + 3 * number, 100 - 2 * number, number).convert("L" if number % 5 == 0 else "RGB").save(path)
+    return root
