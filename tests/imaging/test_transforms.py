@@ -238,3 +238,32 @@ def test_to_tensor_takes_arrays_and_scales_16_bits():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_compose_can_be_subclassed():
+    class Twice(ours.Compose):
+        def __call__(self, img):
+            return super().__call__(img), super().__call__(img)
+
+    image = photo(9, 12)
+    assert_same(Twice([ours.Compose([ours.ToTensor()])])(image), (tv.ToTensor()(image),) * 2)
+
+
+@pytest.mark.parametrize("box", [(3, 5, 20, 11), (0, 0, 30, 40), (25, 30, 10, 20)])
+def test_a_subclass_chooses_the_box_of_a_resized_crop(box):
+    image = photo(30, 40)
+    mine, theirs = (
+        type("Chosen", (home.RandomResizedCrop,), {"get_params": staticmethod(lambda *_: box)})((8, 12))
+        for home in (ours, tv)
+    )
+    assert_same(ours.Compose([mine])(image), theirs(image))
+
+
+def test_parameters_that_would_not_be_used_are_refused():
+    crop = type("Chosen", (ours.RandomCrop,), {"get_params": staticmethod(lambda *_: (0, 0, 4, 4))})(4)
+    with pytest.raises(NotImplementedError, match="Chosen overrides get_params"):
+        crop(photo(9, 9))
+
+
+def test_jitter_takes_numpys_numbers():
+    assert ours.ColorJitter(np.float32(0.5)).brightness == (0.5, 1.5)

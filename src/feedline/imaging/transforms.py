@@ -14,7 +14,7 @@ from PIL import Image
 from feedline.imaging import unfused
 from feedline.imaging.canvas import load_kernels
 from feedline.imaging.chain import run_chain
-from feedline.imaging.steps import PADDINGS, Step, borders, flatten, floats, read_as
+from feedline.imaging.steps import PADDINGS, Step, Steps, borders, flatten, floats, read_as
 from feedline.kernels import ops
 
 Size = int | Sequence[int]
@@ -69,7 +69,7 @@ class Compose:
         load_kernels()
 
     def __call__(self, img: Any) -> Any:
-        return run_chain(flatten(self), img)
+        return run_chain([inner for part in self.transforms for inner in flatten(part)], img)
 
     def __repr__(self) -> str:
         return "".join(["Compose(", *(f"\n    {transform}" for transform in self.transforms), "\n)"])
@@ -85,10 +85,13 @@ class _Moving(_Transform):
     """A transform that resolves to moves."""
 
     _name: ClassVar[str]
+    _own_params: ClassVar[bool] = False  # Whether a user's subclass overrides `get_params`.
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
             cls._name = cls.__name__
+        elif "get_params" in vars(cls):
+            cls._own_params = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +100,14 @@ class _Moving(_Transform):
     def forward(self, img: Any) -> Any:
         settings = vars(self)
         mode = _interpolation(settings["interpolation"]).value if "interpolation" in settings else ""
-        return unfused.apply(read_as(self._name, self), img, mode, settings.get("inplace", False))
+        steps = self._steps_from_params(img) if self._own_params else read_as(self._name, self)
+        return unfused.apply(steps, img, mode, settings.get("inplace", False))
+
+    def _steps_from_params(self, img: Any) -> Steps:
+        raise NotImplementedError(
+            f"{type(self).__name__} overrides get_params, which feedline's {self._name} does not call. "
+            "Override forward too, or subclass torchvision's."
+        )
 
 
 class Resize(_Moving):
@@ -168,6 +178,13 @@ class RandomResizedCrop(_Moving):
         step = Step(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio))
         return unfused.draw((step,), *unfused.size_of(img))[0][2]
 
+    def _steps_from_params(self, img: Any) -> Steps:
+        top, left, height, width = self.get_params(img, self.scale, self.ratio)
+        rows, columns = unfused.size_of(img)
+        margins = floats((-left, -top, left + width - columns, top + height - rows))  # Negative padding crops.
+        (step,) = read_as(self._name, self)
+        return Step(ops.PAD, 0, 0, ops.CONSTANT, margins), step._replace(op=ops.RESIZE, args=())
+
 
 class RandomHorizontalFlip(_Moving):
     """Mirror left and right, with probability `p`."""
@@ -219,7 +236,7 @@ class ColorJitter(_Moving):
 
     @staticmethod
     def _range(name: str, value: Any, neutral: float, least: float, most: float) -> tuple[float, ...] | None:
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | np.number):
             value = max(neutral - value, least), neutral + value
         span = floats(_span(name, value, least, most))
         return None if span == (neutral, neutral) else span
