@@ -242,3 +242,14 @@ def test_without_the_cache_memory_does_not_grow_with_the_folder(tmp_path):
             os.link(tmp_path / "one.jpg", tmp_path / f"{count}/a/{number}.jpg")
     small, large = map(int, run_script(tmp_path, code, tmp_path / "400", tmp_path / "4000").split())
     assert large - small < 20  # MB, where the added images decode to 970.
+
+
+def test_a_label_edited_in_place_is_seen_in_the_next_epoch(tmp_path):
+    (tmp_path / "a").mkdir()
+    photo(4, 4).save(tmp_path / "a" / "1.png")
+    dataset = torchvision.datasets.ImageFolder(tmp_path, torchvision.transforms.ToTensor())
+    dataset.samples = [list(sample) for sample in dataset.samples]
+    loader = DataLoader(dataset)
+    for label in (3, 7):
+        dataset.samples[0][1] = label
+        assert next(iter(loader))[1].tolist() == [label]

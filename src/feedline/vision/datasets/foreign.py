@@ -29,7 +29,8 @@ def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
     if not behaves_as(dataset, sys.modules["torchvision"].datasets.DatasetFolder):
         return None
     try:
-        paths, labels = planning.keep(dataset.samples, lambda: Samples(dataset.samples, dataset.root).arrays())
+        samples = list(map(tuple, dataset.samples))  # A pair that is a list could be edited unnoticed.
+        paths, labels = planning.keep(samples, lambda: Samples(samples, dataset.root).arrays())
     except (
         TypeError,
         ValueError,
