@@ -118,3 +118,14 @@ def test_padding_by_field():
         data.PadCollate(fields=["idz"])(samples)
     with pytest.raises(ValueError, match="field 'x'"):
         data.PadCollate()([{"x": torch.ones(1, 2)}, {"x": torch.ones(1, 3)}])
+
+
+@pytest.mark.parametrize("base", [data.DistributedSampler, stock.DistributedSampler])
+def test_a_subclass_may_do_without_padding_through_total_size(base):
+    class Uneven(base):
+        def __init__(self, dataset, rank):
+            super().__init__(dataset, 3, rank, shuffle=False)
+            self.total_size, self.num_samples = len(dataset), len(dataset[rank::3])
+
+    shares = [flat(data.DataLoader(range(7), 2, sampler=Uneven(range(7), rank))) for rank in range(3)]
+    assert shares == [[0, 3, 6], [1, 4], [2, 5]]

@@ -76,7 +76,9 @@ def _known_draw(sampler: Any) -> Draw | None:
         return lambda s, generator: ours.weighted_order(s.weights, s.num_samples, s.replacement, generator)
     if iterates_as(sampler, ours.LengthGroupedSampler):
         return lambda s, generator: ours.grouped_order(s.lengths, s.batch_size, generator)
-    if iterates_as(sampler, stock.DistributedSampler, distributed.DistributedSampler):
+    if iterates_as(sampler, stock.DistributedSampler, distributed.DistributedSampler) and distributed.has_usual_size(
+        sampler
+    ):
         return lambda sampler, _: distributed.whole_order(sampler)
     return None
 

@@ -38,6 +38,11 @@ def places(sampler: Any, size: int, start: int, rank: int) -> range:
     return range(start + rank, start + left, world)
 
 
+def has_usual_size(sampler: Any) -> bool:
+    """Whether `places` describes it. A subclass may set another `total_size`, most often to do without padding."""
+    return sampler.total_size == places(sampler, len(sampler.dataset), 0, 0).stop
+
+
 def share(sampler: Any, order: Indices, start: int = 0) -> Indices:
     mine = places(sampler, len(order), start, sampler.rank)
     return order.take(np.arange(mine.start, mine.stop, mine.step), mode="wrap")
@@ -67,7 +72,7 @@ class DistributedSampler(stock.DistributedSampler[int]):
             self.num_samples, self.total_size = len(places(self, len(dataset), 0, self.rank)), len(dataset)
 
     def __iter__(self) -> Iterator[int]:
-        return each(share(self, whole_order(self)))
+        return each(whole_order(self).take(np.arange(self.rank, self.total_size, self.num_replicas), mode="wrap"))
 
 
 class DistributedWeightedSampler(DistributedSampler):
