@@ -324,3 +324,52 @@ def test_every_public_name_of_torch_imports():
 def test_a_batch_that_cannot_be_collated_names_the_field(samples, kind, message):
     with pytest.raises(kind, match=message):
         list(ours.DataLoader(samples, 2))
+
+
+def test_a_subclass_may_keep_its_own_epoch():
+    class Counting(ours.DataLoader):
+        def __init__(self, dataset):
+            self.epoch, self.skipped = 10, 0
+            super().__init__(dataset)
+
+        def __iter__(self):
+            yield from super().__iter__()
+            self.epoch += 1
+
+    loader = Counting(range(3))
+    assert [flat(loader), flat(loader)] == [[0, 1, 2]] * 2
+    assert (loader.epoch, loader.skipped, loader.state_dict()["epoch"]) == (12, 0, 2)
+
+
+class Negated(stock.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return -self.inner[index][0]
+
+
+def test_a_wrapper_that_forwards_attributes_is_not_bypassed():
+    dataset = Negated(ours.TensorDataset(torch.arange(20)))
+    for wrapped in (dataset, ours.Subset(dataset, range(20))):
+        assert flat(ours.DataLoader(wrapped, 10)) == list(range(0, -20, -1))
+
+
+class Precollated(Made):
+    def __getitems__(self, indices):
+        return ours.default_collate([self[index] for index in indices])
+
+
+@pytest.mark.parametrize("loader", [ours.DataLoader, stock.DataLoader])
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_the_parts_of_a_concatenation_may_collate_for_themselves(loader, batch_size):
+    part = Precollated(12, lambda index: (index, -index))
+    parts = [part, stock.Subset(part, [3, 1, 2, 0]), part]
+    expected = list(stock.DataLoader(stock.ConcatDataset(parts), batch_size))
+    assert_same(list(loader(ours.ConcatDataset(parts), batch_size)), expected)

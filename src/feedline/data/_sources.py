@@ -17,7 +17,7 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.core.stacking import has_large_arrays, stack
-from feedline.data.dataset import split_among
+from feedline.data.dataset import batch_getter, split_among
 
 _PROBES = 64  # Rows of a tensor that go into its identity.
 
@@ -31,6 +31,7 @@ class Called:
 
     def __init__(self, dataset: Any, collated: bool = False) -> None:
         self.dataset = dataset
+        self.singly = False  # Whether to pass over its `__getitems__`.
         self._large = collated  # Until a sample shows otherwise.
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class Called:
     def call(self, indices: Sequence[Any]) -> Any:
         """`indices` are whatever the sampler made. The result is a `Batch`, or what `__getitems__` returns."""
         dataset, index = self.dataset, None
-        many = getattr(dataset, "__getitems__", None)
+        many = None if self.singly else batch_getter(dataset)
         try:
             if many:
                 return many(indices)
@@ -141,11 +142,24 @@ class Picked:
         return [self.indices, self.source.identity()]
 
 
+def _ask_singly(source: Indexed) -> None:
+    """torch's `ConcatDataset` never calls a part's `__getitems__`, which may thus return a finished batch."""
+    if isinstance(source, Called):
+        source.singly = True
+    elif isinstance(source, Picked):
+        _ask_singly(source.source)
+    elif isinstance(source, Zipped):
+        for field in source.sources:
+            _ask_singly(field)
+
+
 class Joined:
     """Sources end to end."""
 
     def __init__(self, sources: Sequence[Indexed], ends: Sequence[int]) -> None:
         self.sources, self.edges = sources, np.array([0, *ends])
+        for source in sources:
+            _ask_singly(source)
 
     def __len__(self) -> int:
         return int(self.edges[-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 import torch.utils.data as stock
@@ -37,6 +37,16 @@ def _one_of(name: str, value: Any, *allowed: str) -> Any:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     return value
+
+
+class _replaceable(Generic[T]):
+    """A property that gives way to an attribute of its name, which programs written for torch are free to set."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, loader: Any, owner: type | None = None) -> T:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
 class DataLoader(stock.DataLoader[T]):
@@ -135,7 +145,7 @@ class DataLoader(stock.DataLoader[T]):
         kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
         return kind(self, self._engine, self._progress)
 
-    @property
+    @_replaceable
     def epoch(self) -> int:
         """The epoch that is running or comes next. It moves on when an epoch's last batch is delivered."""
         return self._progress.epoch
@@ -146,7 +156,7 @@ class DataLoader(stock.DataLoader[T]):
         for holder in epoch_holders(self):
             holder.set_epoch(epoch)
 
-    @property
+    @_replaceable
     def skipped(self) -> list[Skipped]:
         """The samples that `on_error="skip"` has left out so far, each once."""
         return list(self._engine.skipped.values())

@@ -12,7 +12,7 @@ import torch
 import torch.utils.data as stock
 from torch.utils.data import ChainDataset, Dataset, IterableDataset, StackDataset
 
-from feedline.core.indexed import in_range
+from feedline.core.indexed import behaves_as, in_range
 
 __all__ = [
     "ChainDataset",
@@ -29,10 +29,22 @@ T = TypeVar("T")
 _FEW = 8  # Fewer samples than this are quicker to index one by one.
 
 
-def get_items(dataset: Any, indices: list[Any]) -> list[Any]:
-    """Some samples, asked for as torch's loader asks."""
+def _is_ours(method: Any) -> bool:
+    return str(getattr(method, "__module__", None)).startswith("feedline.")
+
+
+def batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
+    """Its `__getitems__`, unless a wrapper's `__getattr__` has found one of ours, which would bypass the wrapper."""
     many = getattr(dataset, "__getitems__", None)
-    return many(indices) if many else [dataset[index] for index in indices]
+    return None if _is_ours(many) and getattr(many, "__self__", dataset) is not dataset else many
+
+
+def _samples_of(dataset: Any, indices: list[int]) -> list[Any]:
+    """In one step if the dataset is ours. Another's `__getitems__` may return a finished batch instead."""
+    if behaves_as(dataset, stock.Subset):
+        return _samples_of(dataset.dataset, [dataset.indices[index] for index in indices])
+    many = batch_getter(dataset)
+    return many(indices) if many and _is_ours(many) else [dataset[index] for index in indices]
 
 
 def _with_transform(dataset: Any, transform: Callable[[Any], Any] | None) -> Any:
@@ -95,7 +107,7 @@ class ConcatDataset(stock.ConcatDataset[T]):
             return [self[index] for index in indices]
         samples: list[Any] = [None] * len(indices)
         for part, places, inner in split_among(np.array([0, *self.cumulative_sizes]), np.array(indices)):
-            for place, sample in zip(places.tolist(), get_items(self.datasets[part], inner.tolist()), strict=True):
+            for place, sample in zip(places.tolist(), _samples_of(self.datasets[part], inner.tolist()), strict=True):
                 samples[place] = sample
         return samples
 
