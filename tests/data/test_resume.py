@@ -287,3 +287,34 @@ def test_a_sampler_that_cannot_be_replayed_raises():
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(RuntimeError, match="Wild does not repeat"):
         next(iter(loader))
+
+
+class Counted(stock.IterableDataset):
+    def __iter__(self):
+        return iter(range(12))
+
+
+@pytest.mark.parametrize(("dataset", "options"), [(range(12), {"shuffle": True}), (Counted(), {})])
+def test_a_peek_inside_the_loop_does_not_take_over_the_state(dataset, options):
+    loader, resumed = (data.DataLoader(dataset, 2, seed=0, **options) for _ in range(2))
+    batches = iter(loader)
+    next(batches), next(iter(loader)), next(batches)
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert flat(resumed) == flat(batches)
+    assert loader.epoch == resumed.epoch == 1
+
+
+class LongerThanItSays(stock.Sampler):
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(torch.randperm(12).tolist())
+
+
+@pytest.mark.parametrize(("workers", "cuts"), [(0, [1, 3, 4, 5, 6, 7, 9]), (1, range(10))])
+def test_a_sampler_that_goes_on_past_its_length_resumes(workers, cuts):
+    def make():
+        return data.DataLoader(torch.arange(12), 2, sampler=LongerThanItSays(), num_workers=workers, seed=0)
+
+    assert_resumes_at_every_step(make, 14, cuts=cuts)

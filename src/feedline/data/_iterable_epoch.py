@@ -103,6 +103,8 @@ class IterableEpoch(Epoch):
             if not run.lanes[lane].done:
                 if not self._delivered:
                     self._first_delivery()
+                if self._progress.current is not run:
+                    self._progress.return_to(run)
                 run.batches += 1
                 return pin_memory(batch) if self._pins else batch
             if all(each.done for each in run.lanes):

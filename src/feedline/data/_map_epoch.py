@@ -131,6 +131,8 @@ class MapEpoch(Epoch):
                 raise self._fail(error)
             if not self._delivered:
                 self._first_delivery()
+            if self._progress.current is not run:
+                self._progress.return_to(run)
             if report is not None:
                 self._record(lane, *report)
             run.batches, run.samples, run.cursor = reached
@@ -148,7 +150,9 @@ class MapEpoch(Epoch):
     def _reach_milestone(self) -> None:
         if self._pass.batches >= self._exhausted:
             self._order.exhaust()
-        if self._pass.batches == self._last:
+        if self._pass.batches > self._last:
+            self._progress.reopen(self._pass)
+        elif self._pass.batches == self._last and not (self._prefetcher and self._prefetcher.waiting):
             self._progress.finish(self._pass, self._holders)
 
     def _run_out(self) -> Any:

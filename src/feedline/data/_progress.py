@@ -48,6 +48,7 @@ class Pass:
 
     epoch: int
     epochs: list[int | None]  # Those of the epoch holders, as it began.
+    attempt: int = 0
     base_seed: int = 0
     pipe_seed: int | None = None
     batches: int = 0
@@ -118,15 +119,26 @@ class Progress:
             if unchanged and (loaded["pass"] or pinned):
                 self.epoch, self.attempt, self._told = held["epoch"], loaded["attempt"], told
                 run = Pass.from_json(held) if loaded["pass"] else Pass(held["epoch"], held["epochs"], finished=True)
-                run.pinned, self.current = pinned, run
+                run.pinned, run.attempt, self.current = pinned, self.attempt, run
                 return run
             self.loaded = None
             if loaded["pass"] and not told:
                 self.attempt += 1
         elif previous is not None and previous.batches and not previous.finished and not told:
             self.attempt += 1
-        self.current = Pass(self.epoch, _epochs(holders))
+        self.current = Pass(self.epoch, _epochs(holders), self.attempt)
         return self.current
+
+    def return_to(self, run: Pass) -> None:
+        """An older pass delivers again, as after `next(iter(loader))` inside the loop over it."""
+        if run.epoch == self.epoch:
+            self.current = run
+
+    def reopen(self, run: Pass) -> None:
+        """A pass goes on after what its sampler's `len` made out to be the last batch."""
+        if run.finished and run is self.current and not self._told:
+            self.epoch, self.attempt = run.epoch, run.attempt
+        run.finished = False
 
     def finish(self, run: Pass, holders: list[Any]) -> None:
         """Move on to the next epoch, wherever the user has not set one since this pass began."""
