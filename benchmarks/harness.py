@@ -68,3 +68,18 @@ def compare(title: str, samples: int, peers: list[Contender], ours: list[Contend
         ratios = "".join("| " if name in names else f"{rate / rates[peer][0]:.1f} | " for peer in names)
         shown = ", ".join(f"{key}={value}" for key, value in settings.items())
         print(f"| {name} | {rate:,.0f} | {ratios}{shown} |", flush=True)
+
+
+def compare_calls(title: str, libraries: dict[str, Any], calls: dict[str, Callable[[Any], Any]]) -> None:
+    """Print the best seconds of each `call(library)`. The first library is the peer, and the second is ours."""
+    print(f"\n### {title}\n\n| | " + " | ".join(f"{name}, s" for name in libraries) + " | Ratio |\n|---|--:|--:|--:|")
+    for name, call in calls.items():
+        best = []
+        for library in libraries.values():
+            seconds: list[float] = []
+            while len(seconds) < 2 or (sum(seconds) < 1 and len(seconds) < 5):
+                start = time.perf_counter()
+                call(library)
+                seconds.append(time.perf_counter() - start)
+            best.append(min(seconds))
+        print(f"| {name} | {best[0]:.3f} | {best[1]:.3f} | {best[0] / best[1]:.1f} |", flush=True)

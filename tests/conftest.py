@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,8 @@ import pytest
 import torch
 from helpers import photo
 from hypothesis import HealthCheck, settings
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -16,6 +19,22 @@ settings.load_profile("quick")
 def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hf(tmp_path_factory):
+    """Hugging Face `datasets`, offline and with a cache of its own."""
+    os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hf"))
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
 
 
 @pytest.fixture(scope="session")

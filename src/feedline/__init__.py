@@ -6,12 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feedline import data, vision
+    from feedline import data, datasets, vision
     from feedline.data import DataLoader
+    from feedline.datasets import load_dataset
 
-__all__ = ["DataLoader", "data", "vision"]
+__all__ = ["DataLoader", "data", "datasets", "load_dataset", "vision"]
 
-_HOMES = {"DataLoader": "data"}
+_HOMES = {"DataLoader": "data", "load_dataset": "datasets"}
 
 
 def __getattr__(name: str) -> Any:

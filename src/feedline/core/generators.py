@@ -57,6 +57,12 @@ class Snapshot(NamedTuple):
     numpy_spare: float | None
     torch: torch.Tensor
 
+    def equals(self, other: Snapshot) -> bool:
+        same_numpy = (
+            self.numpy == other.numpy if isinstance(self.numpy, bytes) else repr(self.numpy) == repr(other.numpy)
+        )
+        return same_numpy and self.python == other.python and self.torch.equal(other.torch)
+
     def to_json(self) -> list[Any]:
         if not isinstance(self.numpy, bytes):
             return [pack(self.python), self.python_spare, None, None, pack_state(self.torch)]

@@ -23,13 +23,15 @@ class Traits:
     user_code: tuple[str, ...] = ()  # The parts that are called as written. They need seeding, and hold the GIL.
     sample_bytes: int = 0  # Roughly how much memory making one sample goes through.
     draws: bool = False  # Whether `take` uses its key.
+    immutable: bool = False  # Whether no one could tell if it were read ahead.
 
     def __add__(self, other: Traits) -> Traits:
         notes, user_code = (
             dict.fromkeys(self.notes + other.notes),
             dict.fromkeys(self.user_code + other.user_code),
         )
-        return Traits(tuple(notes), tuple(user_code), self.sample_bytes + other.sample_bytes, self.draws or other.draws)
+        size, draws = self.sample_bytes + other.sample_bytes, self.draws or other.draws
+        return Traits(tuple(notes), tuple(user_code), size, draws, self.immutable and other.immutable)
 
 
 class Indexed(Protocol):

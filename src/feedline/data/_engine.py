@@ -14,6 +14,7 @@ from feedline.core.indexed import Indexed, Planning, Traits
 from feedline.data._fetch import Fetcher, Place, Skipped, is_default
 from feedline.data._orders import has_hooks
 from feedline.data._plan import plan
+from feedline.data.padding import PadCollate
 from feedline.execution.executor import Executor
 from feedline.execution.inline import Inline
 from feedline.execution.processes import Processes
@@ -35,7 +36,8 @@ def place_work(loader: Any, traits: Traits) -> Placement:
         user_code.append(f"{type(dataset).__name__}.__iter__")
     elif loader.batch_sampler is None or has_hooks(dataset):
         user_code.append(f"{type(dataset).__name__}.__getitem__")
-    if (loader.batch_sampler is not None or loader.batch_size is not None) and not is_default(loader.collate_fn):
+    built_in = is_default(loader.collate_fn) or type(loader.collate_fn) is PadCollate
+    if (loader.batch_sampler is not None or loader.batch_size is not None) and not built_in:
         user_code.append("the collate_fn")
     if loader.worker_init_fn is not None and loader.num_workers:
         user_code.append("the worker_init_fn")
@@ -77,7 +79,7 @@ class Engine:
         if fetcher.place == "processes":
             return Processes(fetcher, lanes, loader.multiprocessing_context, spare=ahead + 4)
         if fetcher.place == "inline":
-            return Inline(fetcher.fetch_inline)
+            return Inline(fetcher.run_inline)
         self.pool.spare = lanes * (ahead + 1) + 2
         return Threads(fetcher, lanes)
 

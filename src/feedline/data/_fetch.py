@@ -22,6 +22,7 @@ from feedline.core.torch_private import WorkerInfo, set_worker_info
 from feedline.data._orders import has_hooks, load_into
 from feedline.data._plan import plan
 from feedline.data._sources import Called
+from feedline.data.padding import PadCollate
 from feedline.execution.executor import Outcome
 
 Place = Literal["inline", "threads", "processes"]
@@ -120,6 +121,15 @@ class MapFetcher(Fetcher):
             if callers is not None:
                 generators.restore(callers)
 
+    def run_inline(self, jobs: Sequence[Job]) -> list[Outcome]:
+        if self.user_code:
+            return list(map(self.fetch_inline, jobs))
+        token = buffers.current_pool.set(self.pool)
+        try:
+            return list(self.run(jobs))
+        finally:
+            buffers.current_pool.reset(token)
+
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         if len(jobs) > 1 and not self.user_code:
             try:
@@ -179,7 +189,13 @@ class MapFetcher(Fetcher):
     def _collate(self, samples: Any) -> Any:
         if not isinstance(samples, Batch):
             return self.collate_fn(samples)
-        return samples.collate() if self.collate_fn is default_collate else self.collate_fn(samples.rows())
+        if self.collate_fn is default_collate:
+            return samples.collate()
+        return (
+            self.collate_fn.from_columns(samples)
+            if type(self.collate_fn) is PadCollate
+            else self.collate_fn(samples.rows())
+        )
 
     def _take_good(self, indices: Any, seed: int, position: int) -> tuple[Any, list[Skipped]]:
         """Sample by sample. If none is good, the first result is the finished, empty batch."""

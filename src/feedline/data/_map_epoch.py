@@ -81,7 +81,9 @@ class MapEpoch(Epoch):
         self._milestone = min(self._last, self._exhausted)
         if run.batches >= self._exhausted:
             order.exhaust()
-        if place != "inline" or (self._ahead and not order.fixed):  # A sampler can tell how far ahead it is read.
+        # Inline too, a sampler can tell how far ahead it is read, and small batches are quicker to make together.
+        together = order.fixed and not self._fetcher.user_code and self._fetcher.source.traits().immutable
+        if place != "inline" or (self._ahead and not order.fixed) or together:
             self._fill(self._start_workers(self._fetcher, self._lanes, order.fixed, functools.partial(_revive, run)))
         return self._jobs
 

@@ -195,7 +195,7 @@ class DrawnOrder:
         return generator
 
     def state(self, cursor: int | None) -> State:
-        start = self._start if cursor is None else min(cursor, self._size)
+        start = self._start if cursor is None else int(min(cursor, self._size))
         return {"origin": self._origin, "start": start, "owes_draw": self._owes_draw}
 
 

@@ -5,7 +5,6 @@ A dataset of ours plans itself, through `__plan__`. torch's and torchvision's cl
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -52,9 +51,12 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
         if isinstance(parts, dict):
             return Zipped([plan(part, planning) for part in parts.values()], list(parts))
         return Zipped([plan(part, planning) for part in parts])
-    if "torchvision" in sys.modules and any(
-        kind.__module__.startswith("torchvision.") for kind in type(dataset).__mro__
-    ):
+    modules = {kind.__module__ for kind in type(dataset).__mro__}
+    if "datasets.arrow_dataset" in modules:
+        from feedline.datasets.hf import plan_theirs
+
+        return plan_theirs(dataset, planning)
+    if "torchvision.datasets.vision" in modules:
         try:
             from feedline.vision.datasets.foreign import plan_torchvision
         except ImportError:  # Without the `vision` extra, it runs as written.

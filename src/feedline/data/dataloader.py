@@ -165,7 +165,7 @@ class DataLoader(stock.DataLoader[T]):
     def ranks(self) -> tuple[int, int]:
         """This loader's rank, and the world size."""
         sampler = Sampling.of(self).distributed
-        return rank_and_world_size() if sampler is None else (sampler.rank, sampler.num_replicas)
+        return rank_and_world_size() if sampler is None else (int(sampler.rank), int(sampler.num_replicas))
 
     def explain(self) -> str:
         """Print how the data will be loaded and which promises hold, and return that text."""

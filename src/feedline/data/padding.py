@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from feedline.core import buffers
+from feedline.core.batch import Batch, Column, Record
 from feedline.core.collate import default_collate
+from feedline.core.ragged import Ragged
 
 
 class Padded(NamedTuple):
@@ -57,6 +59,26 @@ class PadCollate:
             self.check_fields(list(first) if isinstance(first, Mapping) else list(range(len(first))))
         return self._collate(batch, None)
 
+    def from_columns(self, batch: Batch, field: Any = None) -> Any:
+        """What calling it on `batch.rows()` gives, without making the rows."""
+        if type(batch) is Record:
+            keys = list(range(len(batch.fields)) if batch.names is None else batch.names)
+            if field is None:
+                self.check_fields(keys)
+            parts = [
+                self.from_columns(part, key if field is None else field)
+                for key, part in zip(keys, batch.fields, strict=True)
+            ]
+            return parts if batch.names is None else dict(zip(keys, parts, strict=True))
+        if type(batch) is Column and (batch.data.ndim == 1 or not self.pads(field)):
+            return batch.collate()
+        if type(batch) is Column:
+            rows = batch.collate()
+            return self.pad(rows.flatten(0, 1), np.full(len(rows), rows.shape[1]), field)
+        if type(batch) is Ragged and type(batch.items) is Column and batch.form != "python" and self.pads(field):
+            return self.pad(batch.items.collate(), np.diff(batch.offsets), field)
+        return self(batch.rows()) if field is None else self._collate(batch.rows(), field)
+
     def check_fields(self, present: list[Any]) -> None:
         named = [*(self.fields or ()), *(self.value if isinstance(self.value, Mapping) else ())]
         if unknown := [field for field in named if field not in present]:
@@ -85,14 +107,17 @@ class PadCollate:
     def pad(self, flat: torch.Tensor, lengths: np.ndarray, field: Any) -> Padded:
         """From the sequences end to end."""
         width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
-        shape = (len(lengths) * width, *flat.shape[1:])
-        leased = buffers.empty_tensor(shape, flat.dtype) if flat.is_cpu and not flat.requires_grad else None
-        out = flat.new_empty(shape) if leased is None else leased
-        out.fill_(self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value)
-        starts = np.arange(len(lengths)) * width + (width - lengths if self.side == "left" else 0)
-        places = np.arange(len(flat)) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        out.index_copy_(0, torch.from_numpy(places).to(flat.device), flat)
-        return Padded(out.view(len(lengths), width, *flat.shape[1:]), torch.from_numpy(lengths))
+        value = self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value
+        columns = np.arange(width, dtype=np.int32)
+        real = (columns if self.side == "right" else columns[::-1]) < lengths.astype(np.int32)[:, None]
+        shape = (len(lengths), width, *flat.shape[1:])
+        if flat.is_cpu and not flat.requires_grad and flat.dtype is not torch.bfloat16:  # NumPy's masks are faster.
+            out = buffers.empty(shape, flat.numpy().dtype)
+            out.fill(value)
+            out[real] = flat.numpy()
+            return Padded(torch.from_numpy(out), torch.from_numpy(lengths))
+        mask = torch.from_numpy(real).to(flat.device)
+        return Padded(flat.new_full(shape, value).index_put((mask,), flat), torch.from_numpy(lengths))
 
 
 def _concatenate(batch: Sequence[Any]) -> torch.Tensor:

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from feedline.execution.executor import Outcome, Reply
+from feedline.execution.executor import Outcome, Reply, size_of
 
 
 class Inline:
-    """A job runs when its reply is asked for."""
+    """A task runs when its reply is asked for."""
 
     lanes = 1
 
-    def __init__(self, run: Callable[[Any], Outcome]) -> None:
-        self._run, self._jobs = run, deque[Any]()
+    def __init__(self, run: Callable[[list[Any]], list[Outcome]]) -> None:
+        self._run, self._tasks = run, deque[list[Any]]()
 
     def submit(self, lane: int, jobs: list[Any]) -> None:
-        self._jobs += jobs
+        self._tasks.append(jobs)
 
     def receive(self, lane: int, timeout: float | None) -> Reply:
-        return Reply([self._run(self._jobs.popleft())], 0.0, 0)
+        began = time.perf_counter()
+        outcomes = self._run(self._tasks.popleft())
+        return Reply(outcomes, time.perf_counter() - began, size_of(outcomes[0].value))
 
     def forget(self) -> None:
-        self._jobs.clear()
+        self._tasks.clear()
 
     stop = forget

@@ -8,13 +8,11 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
-import charset_normalizer
-from clevercsv import Detector
+from feedline.storage.text import SAMPLE_BYTES, detect_encoding
 
-SAMPLE_BYTES = 1 << 20
 SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _SAMPLE_ROWS = 50
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
@@ -26,15 +24,8 @@ class Layout:
     header: list[str]  # The cells of the first row of the table.
     lines_above: int  # Titles and empty lines before that row.
     header_lines: int
-
-
-def detect_encoding(sample: bytes, name: str) -> str:
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Pass its encoding=.")
-    return match.encoding
+    lines: int | None  # In the whole file, if it is short.
+    padded: bool  # Whether a space follows every separator.
 
 
 def _separator(text: str) -> str:
@@ -48,6 +39,8 @@ def _separator(text: str) -> str:
     present = present or [separator for separator in SEPARATORS if lines and separator in lines[0]]
     if len(present) < 2:
         return present[0] if present else ","
+    from clevercsv import Detector  # Slow to import, and most files leave no doubt.
+
     dialect = Detector().detect("\n".join(lines)[:20_000], delimiters=present)
     return dialect.delimiter if dialect is not None and dialect.delimiter in present else present[0]
 
@@ -57,11 +50,21 @@ def _used(row: list[str]) -> int:
     return max((number + 1 for number, cell in enumerate(row) if cell.strip()), default=0)
 
 
+def _groups_columns(row: list[str], below: list[list[str]]) -> bool:
+    """Whether this row, with gaps, spans a full row of names that has numbers under it."""
+    if len(below) < 2 or all(cell.strip() for cell in row[1:]) or not all(cell.strip() for cell in below[0]):
+        return False
+    numeric = [any(_NUMBER.fullmatch(cell.strip()) for cell in cells) for cells in below]
+    return numeric == [False, True]
+
+
 def _header_row(rows: list[list[str]]) -> int:
     """The first row that is not a title: one cell alone, or a short row that an empty one sets apart."""
     filled = [number for number, row in enumerate(rows) if _used(row)]
     width = max(Counter(_used(rows[number]) for number in filled).items(), key=lambda item: item[::-1])[0]
     for number in filled:
+        if _groups_columns(rows[number], rows[number + 1 : number + 3]):
+            continue
         set_apart = any(not _used(row) for row in rows[number + 1 : number + 4])
         if _used(rows[number]) >= width or (_used(rows[number]) > 1 and not set_apart):
             # Numbers make this a row of data, so what looked like a title was the header after all.
@@ -71,25 +74,33 @@ def _header_row(rows: list[list[str]]) -> int:
     return filled[0]
 
 
-def sniff(sample: bytes, name: str, encoding: str | None = None, separator: str | None = None) -> Layout:
-    """`sample` is the file's first SAMPLE_BYTES."""
-    if len(sample) >= SAMPLE_BYTES:  # Do not end inside a character.
-        sample = sample[: sample.rfind(b"\n") // 4 * 4] if b"\0" in sample[:64] else sample[: sample.rfind(b"\n")]
+def sniff(
+    sample: bytes,
+    name: object,
+    encoding: str | None = None,
+    separator: str | None = None,
+    rows_above: int | None = None,
+    quoting: Any = csv.QUOTE_MINIMAL,
+) -> Layout:
+    """`sample` is the file's first SAMPLE_BYTES. The other arguments are what the user has stated."""
     encoding = encoding or detect_encoding(sample, name)
     text = sample.decode(encoding, "replace").removeprefix("\ufeff")
     separator = separator or _separator(text)
-    reader = csv.reader(io.StringIO(text[:130_000], newline=""), delimiter=separator)
+    reader = csv.reader(io.StringIO(text[: csv.field_size_limit()], newline=""), delimiter=separator, quoting=quoting)
     rows, ends = list[list[str]](), [0]
-    for row in itertools.islice(reader, _SAMPLE_ROWS):
+    for row in itertools.islice(reader, (rows_above or 0) + _SAMPLE_ROWS):
         rows.append([] if not rows and re.fullmatch(r"sep=.?", "".join(row)) else row)
         ends.append(reader.line_num)
-    if not any(map(_used, rows)):
-        raise ValueError(f"{name} is empty")
-    header = _header_row(rows)
+    filled = [number for number, row in enumerate(rows) if _used(row) and number >= (rows_above or 0)]
+    if not filled:
+        raise ValueError(f"{name} is empty.")
+    top = _header_row(rows) if rows_above is None else filled[0]
+    header, short = (
+        rows[top],
+        len(sample) < SAMPLE_BYTES and len(rows) < _SAMPLE_ROWS and len(text) < csv.field_size_limit(),
+    )
+    padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    stripped = [cell.strip() for cell in header]
     return Layout(
-        encoding,
-        separator,
-        [cell.strip() for cell in rows[header]],
-        ends[header],
-        ends[header + 1] - ends[header],
+        encoding, separator, stripped, ends[top], ends[top + 1] - ends[top], ends[-1] if short else None, padded
     )

@@ -14,7 +14,7 @@ from feedline.core.batch import Batch, Column, Indices, Record, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Planning, Traits, behaves_as, take_outside_loader
 from feedline.core.keys import RandomKey
-from feedline.imaging.files import ImageFiles, load_image
+from feedline.imaging.files import ImageFiles, LoadedFiles, load_image
 from feedline.imaging.steps import flatten
 from feedline.vision.datasets.samples import Samples
 
@@ -105,8 +105,9 @@ class FileDataset(Dataset[tuple[Any, Any]]):
 
     def _indexed(self, planning: Planning) -> Labelled:
         paths, labels = self._samples.arrays()
-        channels = 1 if self.mode == "L" else 3
-        images = ImageFiles(paths, self.transform, planning, channels=channels, exif=self.exif, loader=self._loader)
+        if self._loader is not None:
+            return Labelled(LoadedFiles(paths, self.transform, self._loader), labels, self.target_transform)
+        images = ImageFiles(paths, self.transform, planning, channels=1 if self.mode == "L" else 3, exif=self.exif)
         return Labelled(images, labels, self.target_transform)
 
     def __plan__(self, planning: Planning) -> Indexed | None:

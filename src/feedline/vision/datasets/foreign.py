@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from feedline.core.indexed import Indexed, Planning, behaves_as
-from feedline.imaging.files import ImageFiles
+from feedline.imaging.files import ImageFiles, LoadedFiles
 from feedline.imaging.program import Kind
 from feedline.vision.datasets.base import Labelled
 from feedline.vision.datasets.samples import Samples
@@ -37,7 +37,8 @@ def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
     ):  # Someone has made the samples into something other than paths and labels.
         return None
     kind = _decodes_as(dataset.loader)
+    if kind is None:
+        return Labelled(LoadedFiles(paths, dataset.transform, dataset.loader), labels, dataset.target_transform)
     exif = getattr(dataset.loader, "keywords", {}).get("apply_exif_orientation", True)
-    loader = None if kind else dataset.loader
-    images = ImageFiles(paths, dataset.transform, planning, kind=kind or "pil", exif=exif, loader=loader)
+    images = ImageFiles(paths, dataset.transform, planning, kind=kind, exif=exif)
     return Labelled(images, labels, dataset.target_transform)

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.imaging.files import all_grey
+from feedline.storage.csv import read_cells
+from feedline.storage.csv_layout import sniff
+from feedline.storage.files import DataFile
 from feedline.storage.paths import PathList
+from feedline.storage.text import SAMPLE_BYTES
 from feedline.vision.datasets.base import FileDataset, Transform, number_classes
 from feedline.vision.datasets.folder import IMG_EXTENSIONS
 from feedline.vision.datasets.samples import Samples
@@ -70,10 +75,8 @@ class ImageCSV(FileDataset):
         self.mode = ("L" if all_grey(paths) else "RGB") if mode == "auto" else mode
 
     def _read(self, path_column: str | None, label_column: str | None) -> tuple[list[str], list[str]]:
-        from feedline.storage import csv  # Arrow takes a moment to import, and ImageFolder does without it.
-
-        file = os.path.expanduser(self.csv_path)
-        layout = csv.layout_of(file)
+        file = DataFile(os.path.expanduser(self.csv_path))
+        layout = sniff(file.read(SAMPLE_BYTES), file)
         header = layout.header
         images = [number for number, cell in enumerate(header) if cell.lower().endswith(IMG_EXTENSIONS)]
         path = images[0] if images else _column(header, path_column, _PATH_NAMES)
@@ -87,10 +90,10 @@ class ImageCSV(FileDataset):
             missing, wanted = ("path", path_column) if path is None else ("label", label_column)
             problem = f"has no column {wanted!r}" if wanted else f"has no obvious {missing} column"
             raise ValueError(f"{file} {problem}. Its first row is {header}; name one as {missing}_column=.")
-        table = csv.read_cells(file, layout, header=not images)
+        table = pa.concat_tables(read_cells(file, layout, header=not images))
         if len(table) == 0:
             raise ValueError(f"{file} lists no images.")
-        names, labels = ([cell.strip() for cell in table[column].to_pylist()] for column in (path, label))
+        names, labels = ([(cell or "").strip() for cell in table[column].to_pylist()] for column in (path, label))
         for what, cells in (("path", names), ("label", labels)):
             if "" in cells:
                 row = cells.index("")

@@ -1,0 +1,54 @@
+"""Datasets made of datasets. No row is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.datasets import selection
+from feedline.datasets.columns import end_to_end, side_by_side
+from feedline.datasets.dataset import Dataset
+from feedline.datasets.formatting import Format
+from feedline.datasets.info import DatasetInfo
+
+
+def _check(datasets: Sequence[Any]) -> None:
+    if len(datasets) == 0 or not all(isinstance(dataset, Dataset) for dataset in datasets):
+        raise ValueError(
+            f"Expected one or more Datasets, not {[type(d).__name__ for d in datasets]}. Of a DatasetDict, pick a split."
+        )
+
+
+def concatenate_datasets(
+    dsets: Sequence[Any], info: DatasetInfo | None = None, split: str | None = None, axis: int = 0
+) -> Any:
+    """End to end, or with `axis=1` side by side. The format is kept if they all have the same."""
+    _check(dsets)
+    saved = [dataset.as_saved() for dataset in dsets]
+    if axis not in (0, 1):
+        raise ValueError(f"axis must be 0 or 1, not {axis}.")
+    table = (side_by_side if axis else end_to_end)([part.table for part in saved])
+    format = saved[0].format if all(part.format == saved[0].format for part in saved) else Format()
+    return Dataset.from_saved(saved[0]._replace(table=table, format=format, info=info or saved[0].info, split=split))
+
+
+def interleave_datasets(
+    datasets: Sequence[Any],
+    probabilities: Sequence[float] | None = None,
+    seed: int | None = None,
+    info: DatasetInfo | None = None,
+    split: str | None = None,
+    stopping_strategy: str = "first_exhausted",
+) -> Any:
+    """Take rows from the datasets in turn, or by lot with these `probabilities`.
+
+    It stops when one runs out, or with "all_exhausted" when each has, starting the short ones over. With
+    "all_exhausted_without_replacement" each row comes once.
+    """
+    selection.check_mix(len(datasets), probabilities, stopping_strategy)
+    joined = concatenate_datasets(datasets, info, split)
+    return joined.select(
+        selection.interleaved(np.array(list(map(len, datasets))), probabilities, seed, stopping_strategy)
+    )

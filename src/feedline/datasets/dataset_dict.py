@@ -1,0 +1,105 @@
+"""Datasets by split."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from feedline.datasets import disk
+from feedline.datasets.dataset import Dataset
+
+
+def _each(name: str) -> Any:
+    """The verb of this name, done to each split."""
+
+    @functools.wraps(getattr(Dataset, name))
+    def verb(self: Any, *args: Any, **kwargs: Any) -> Any:
+        results = {split: getattr(dataset, name)(*args, **kwargs) for split, dataset in self.items()}
+        return None if name.startswith(("set_", "reset_")) else results if name == "unique" else type(self)(results)
+
+    return verb
+
+
+def _by_split(name: str) -> Any:
+    return property(lambda self: {split: getattr(dataset, name) for split, dataset in self.items()})
+
+
+def _reads(name: str) -> Any:
+    def read(cls: Any, path_or_paths: Mapping[str, Any], **options: Any) -> Any:
+        return cls({split: getattr(Dataset, name)(paths, split, **options) for split, paths in path_or_paths.items()})
+
+    return classmethod(read)
+
+
+class DatasetDict(dict[str, Dataset]):
+    """A verb is done to every split."""
+
+    map, filter, sort, unique = _each("map"), _each("filter"), _each("sort"), _each("unique")
+    flatten, flatten_indices = _each("flatten"), _each("flatten_indices")
+    cast, cast_column = _each("cast"), _each("cast_column")
+    select_columns, remove_columns = _each("select_columns"), _each("remove_columns")
+    rename_column, rename_columns = _each("rename_column"), _each("rename_columns")
+    with_format, set_format, reset_format = _each("with_format"), _each("set_format"), _each("reset_format")
+    with_transform, set_transform = _each("with_transform"), _each("set_transform")
+
+    column_names, num_rows, num_columns = _by_split("column_names"), _by_split("num_rows"), _by_split("num_columns")
+    shape, data, cache_files = _by_split("shape"), _by_split("data"), _by_split("cache_files")
+
+    from_csv, from_json = _reads("from_csv"), _reads("from_json")
+    from_parquet, from_text = _reads("from_parquet"), _reads("from_text")
+
+    def __missing__(self, key: Any) -> Dataset:
+        raise KeyError(f"There is no split {key!r}. Pick one of {list(self)} first.")
+
+    def __repr__(self) -> str:
+        lines = "\n".join(f"{split}: {dataset!r}" for split, dataset in self.items()).replace("\n", "\n    ")
+        return f"{type(self).__name__}({{\n    {lines}\n}})"
+
+    def shuffle(self, seeds: int | Mapping[str, int] | None = None, seed: int | None = None, **options: Any) -> Self:
+        """With one seed for all, or one for each split."""
+        chosen = seed if seeds is None else seeds
+        return type(self)(
+            {s: d.shuffle(chosen[s] if isinstance(chosen, Mapping) else chosen, **options) for s, d in self.items()}
+        )
+
+    def class_encode_column(self, column: str, include_nulls: bool = False) -> Self:
+        """The classes are those of all the splits, so each has one number even if a split lacks it."""
+        encoded = {split: dataset.class_encode_column(column, include_nulls) for split, dataset in self.items()}
+        names = sorted({name for dataset in encoded.values() for name in dataset.features[column].names})
+        return type(self)(
+            {split: dataset.class_encode_column(column, include_nulls, names=names) for split, dataset in self.items()}
+        )
+
+    def save_to_disk(
+        self,
+        dataset_dict_path: str | os.PathLike[str],
+        max_shard_size: Any = None,
+        num_shards: Mapping[str, int] | None = None,
+        num_proc: int | None = None,
+    ) -> None:
+        """All the splits are replaced at once."""
+        disk.save(
+            {str(split): dataset.as_saved() for split, dataset in self.items()},
+            dataset_dict_path,
+            max_shard_size,
+            num_shards,
+            num_proc,
+        )
+
+    @classmethod
+    def load_from_disk(cls, dataset_dict_path: str | os.PathLike[str], keep_in_memory: bool | None = None) -> Self:
+        saved = disk.load(dataset_dict_path, bool(keep_in_memory))
+        if isinstance(saved, disk.Saved):
+            raise FileNotFoundError(f"{dataset_dict_path} holds a single dataset. Use Dataset.load_from_disk.")
+        return cls({name: Dataset.from_saved(split) for name, split in saved.items()})
+
+    @classmethod
+    def from_hf(cls, splits: Mapping[str, Any]) -> Self:
+        return cls({str(split): Dataset.from_hf(dataset) for split, dataset in splits.items()})
+
+    def to_hf(self) -> Any:
+        import datasets
+
+        return datasets.DatasetDict({split: dataset.to_hf() for split, dataset in self.items()})

@@ -1,0 +1,128 @@
+"""Write a table as Parquet, CSV or JSON. A file appears whole, or not at all. Each returns the bytes written."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import csv
+import io
+import json
+import lzma
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet as pq
+
+from feedline.datasets.disk import portable_blocks
+from feedline.datasets.formatting import is_media, to_list
+from feedline.datasets.progress import progress_bar
+from feedline.datasets.table import Table
+from feedline.storage.atomic import replacing_file
+from feedline.storage.files import DataFile
+from feedline.storage.types import is_text
+
+_ROW_GROUP_BYTES = 64 << 20
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+class _Counted:
+    closed = False
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.count = file, 0
+
+    def write(self, data: Any) -> None:
+        self.count += len(data)
+        self._file.write(bytes(data).decode() if isinstance(self._file, io.TextIOBase) else data)
+
+
+@contextlib.contextmanager
+def _output(target: Any) -> Iterator[_Counted]:
+    """A path, compressed if its name says so, or an open file."""
+    if not isinstance(target, str | os.PathLike):
+        yield _Counted(target)
+        return
+    codec = DataFile(os.fspath(target)).codec
+    opener = lzma.open if codec == "xz" else lambda path, _: pa.output_stream(path, compression=codec)
+    with replacing_file(Path(target).expanduser()) as path, opener(path, "wb") as file:
+        yield _Counted(file)
+
+
+def write_parquet(table: Table, target: Any, batch_size: int | None, **options: Any) -> int:
+    if any(map(is_media, table.features.values())):
+        options.setdefault(
+            "use_dictionary", [name for name, feature in table.features.items() if not is_media(feature)]
+        )
+    with (
+        _output(target) as file,
+        progress_bar("Writing", len(table)) as bar,
+        pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
+    ):
+        for block in portable_blocks(table, _ROW_GROUP_BYTES):
+            writer.write_table(block, batch_size)
+            bar.update(len(block))
+    return file.count
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _python_blocks(table: Table, size: int | None) -> Iterator[list[list[Any]]]:
+    with progress_bar("Writing", len(table)) as bar:
+        for rows in table.spans(size):
+            yield [[cell for part in view.take(rows) for cell in to_list(part)] for view in table.views.values()]
+            bar.update(len(rows))
+
+
+def write_json(
+    table: Table, target: Any, batch_size: int | None, lines: bool, force_ascii: bool, indent: int | None
+) -> int:
+    if lines and indent is not None:
+        raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
+    separators = (",", ":") if indent is None else None
+    encode = json.JSONEncoder(ensure_ascii=force_ascii, default=_as_text, indent=indent, separators=separators).encode
+    with _output(target) as file:
+        file.write(b"" if lines else b"[")
+        for number, columns in enumerate(_python_blocks(table, batch_size)):
+            records = [encode(dict(zip(table.views, row, strict=True))) for row in zip(*columns, strict=True)]
+            file.write(("\n".join(records) + "\n" if lines else "," * bool(number) + ",".join(records)).encode())
+        file.write(b"" if lines else b"]")
+    return file.count
+
+
+def _cells(cells: list[Any], kind: pa.DataType, for_spreadsheet: bool) -> list[Any]:
+    if pa.types.is_nested(kind):
+        return [None if cell is None else json.dumps(cell, ensure_ascii=False, default=_as_text) for cell in cells]
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return [cell and _as_text(cell) for cell in cells]
+    return (
+        [f"'{cell}" if cell and cell.startswith(_FORMULA) else cell for cell in cells]
+        if for_spreadsheet and is_text(kind)
+        else cells
+    )
+
+
+def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, header: bool, for_spreadsheet: bool) -> int:
+    kinds = [view.store.data.type for view in table.views.values()]
+
+    def write(rows: Any) -> None:
+        text = io.StringIO()
+        csv.writer(text, delimiter=sep).writerows(rows)
+        file.write(text.getvalue().encode())
+
+    with _output(target) as file:
+        write([_cells(list(table.views), pa.string(), for_spreadsheet)] if header else [])
+        for columns in _python_blocks(table, batch_size):
+            write(
+                zip(
+                    *[_cells(cells, kind, for_spreadsheet) for cells, kind in zip(columns, kinds, strict=True)],
+                    strict=True,
+                )
+            )
+    return file.count

@@ -1,0 +1,249 @@
+"""From Arrow to Python objects, arrays or tensors, with one operation for each column."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from feedline.core import buffers
+from feedline.core.batch import Batch, Column, Record, Rows, merge
+from feedline.core.errors import missing_extra
+from feedline.core.ragged import columnar, lists
+from feedline.datasets.casting import list_parts
+from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, contains
+from feedline.storage.types import is_list, is_number
+
+_ALIASES = {
+    "python": None,
+    "pytorch": "torch",
+    "pt": "torch",
+    "np": "numpy",
+    "pd": "pandas",
+    "pa": "arrow",
+    "pyarrow": "arrow",
+}
+_ARRAYS = {"layout", "keep_dtypes", "dtype"}
+_OPTIONS = {None: set(), "pandas": set(), "arrow": set(), "custom": {"transform"}, "numpy": _ARRAYS}
+_OPTIONS |= dict.fromkeys(("torch", "jax"), _ARRAYS | {"device"})
+
+
+@dataclass(frozen=True)
+class Format:
+    """How rows come out.
+
+    `columns` are the formatted ones. With `output_all_columns`, the rest come as Python objects.
+    """
+
+    type: str | None = None
+    columns: tuple[str, ...] | None = None
+    output_all_columns: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, type: str | None, columns: Any, output_all_columns: bool, options: dict[str, Any]) -> Format:
+        type = _ALIASES.get(type, type) if type else None
+        if type not in _OPTIONS:
+            raise ValueError(f"There is no format {type!r}. There are torch, numpy, jax, pandas, arrow and None.")
+        if unknown := options.keys() - _OPTIONS[type]:
+            raise TypeError(f"The {type} format has no option {unknown.pop()!r}. It has {sorted(_OPTIONS[type])}.")
+        if options.get("layout", "CHW") not in ("CHW", "HWC"):
+            raise ValueError(f'layout must be "CHW" or "HWC", not {options["layout"]!r}.')
+        listed = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
+        return cls(type, listed, output_all_columns, options)
+
+    def following(self, renamed: Mapping[str, str], before: Any, after: Any) -> Format:
+        """For a table whose columns have changed. New ones are formatted."""
+        if self.columns is None:
+            return self
+        left_out = {renamed.get(name, name) for name in before if name not in self.columns}
+        return dataclasses.replace(self, columns=tuple(name for name in after if name not in left_out))
+
+
+def is_media(feature: Any) -> bool:
+    return contains(feature, Image | Audio)
+
+
+def to_list(array: pa.Array) -> list[Any]:
+    """`array.to_pylist()`, by way of NumPy where that is faster."""
+    if array.null_count == 0 and is_number(array.type):
+        return array.to_numpy().tolist()
+    if array.null_count == 0 and is_list(array.type):
+        offsets, values = list_parts(array)
+        items = to_list(values)
+        return [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+    return array.to_pylist()
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_arrays(inner, change) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_arrays(inner, change) for inner in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items
+    return value
+
+
+class Formatter:
+    """Makes a `Batch` of one column. What it returns never shares memory with the dataset."""
+
+    def __init__(self, type: str | None = None, **options: Any) -> None:
+        self.type, self.device, self.dtype = type, options.get("device"), options.get("dtype")
+        self.keep_dtypes = options.get("keep_dtypes", False)
+        self.channels_last = options.get("layout", "CHW" if type == "torch" else "HWC") == "HWC"
+        self.form: Any = "python" if type is None else "tensor" if type == "torch" else "numpy"
+        self._widest = np.dtype(np.int64)
+        if type == "jax":
+            import jax
+
+            self._widest = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+    def column(self, arrays: Sequence[pa.Array], feature: Any, name: str) -> Batch:
+        if len(arrays) == 1:
+            return self.batch(arrays[0], feature, name)
+        edges = itertools.pairwise(itertools.accumulate(map(len, arrays), initial=0))
+        return merge([self.batch(array, feature, name) for array in arrays], [np.arange(*edge) for edge in edges])
+
+    def batch(self, array: pa.Array, feature: Any, name: str) -> Batch:
+        if is_number(array.type) or pa.types.is_boolean(array.type):
+            return self._numbers(array, name)
+        if self.type is None and not is_media(feature):
+            return Rows(to_list(array))
+        if isinstance(feature, ArrayND | Opaque):
+            return self.batch(array, feature.as_lists() if isinstance(feature, ArrayND) else feature.stored, name)
+        if not isinstance(feature, List | Mapping | Image | Audio):
+            return self._others(array)
+        if array.null_count:
+            present = iter(self.batch(array.drop_null(), feature, name).rows())
+            return Rows([next(present) if valid else None for valid in array.is_valid().to_pylist()])
+        if isinstance(feature, List):
+            offsets, values = list_parts(array)
+            return lists(offsets, self.batch(values, feature.feature, name), self.form)
+        if isinstance(feature, Mapping):
+            fields = [
+                self.batch(child, inner, name) for child, inner in zip(array.flatten(), feature.values(), strict=True)
+            ]
+            return Record(fields, list(feature)) if fields else Rows(array.to_pylist())
+        return self._media(array, feature, name) if feature.decode and len(array) else Rows(array.to_pylist())
+
+    def cell(self, array: pa.Array, row: int, feature: Any, name: str) -> Any:
+        """`self.batch(...).rows()[row]`, without the other rows."""
+        if isinstance(feature, List) and (items := array[row].values) is not None:
+            return (
+                to_list(items)
+                if self.type is None and not is_media(feature)
+                else columnar(self.batch(items, feature.feature, name), self.form)
+            )
+        if self.type is None and not is_media(feature):
+            return array[row].as_py()
+        return self.batch(array.slice(row, 1), feature, name).rows()[0]
+
+    def _others(self, array: pa.Array) -> Batch:
+        if pa.types.is_null(array.type) and len(array) == 0:  # The items of lists that are all empty.
+            return Column(np.empty(0, np.float32), self.form)
+        times = pa.types.is_timestamp(array.type) or pa.types.is_duration(array.type) or pa.types.is_date(array.type)
+        return Rows(list(array.to_numpy(zero_copy_only=False)) if times and self.type == "numpy" else array.to_pylist())
+
+    def _media(self, array: pa.Array, feature: Image | Audio, name: str) -> Batch:
+        try:
+            if isinstance(feature, Audio):
+                from feedline.datasets.audio import decode_sounds
+
+                return decode_sounds(array, feature, self.form, name)
+            from feedline.datasets.images import decode_images
+
+            return decode_images(array, feature, self.form, self.channels_last, name)
+        except ModuleNotFoundError as error:
+            raise missing_extra("audio" if isinstance(feature, Audio) else "vision", error) from error
+
+    @functools.cached_property
+    def _asked_dtype(self) -> Any:
+        if isinstance(self.dtype, torch.dtype):
+            return (
+                np.dtype(np.float32) if self.dtype is torch.bfloat16 else torch.empty(0, dtype=self.dtype).numpy().dtype
+            )
+        return None if self.dtype is None else np.dtype(self.dtype)
+
+    def _target(self, stored: np.dtype[Any]) -> Any:
+        if self.type is None:  # As Python's ints and floats are collated.
+            return stored if stored.kind == "b" else np.dtype(np.float64 if stored.kind == "f" else np.int64)
+        if self._asked_dtype is not None:
+            return self._asked_dtype
+        if stored.kind == "b" or (self.keep_dtypes and stored.itemsize <= self._widest.itemsize):
+            return stored
+        return np.dtype(np.float32) if stored.kind == "f" else self._widest
+
+    def _numbers(self, array: pa.Array, name: str) -> Batch:
+        if self.type is None and (array.null_count or pa.types.is_uint64(array.type)):
+            return Rows(array.to_pylist())
+        if array.null_count:
+            raise ValueError(
+                f"The column {name!r} has a null, which the {self.type} format cannot hold. Fill it with `map`, drop "
+                "its row with `filter`, or leave the column out with `columns=`."
+            )
+        values = array.to_numpy(zero_copy_only=False)
+        out = buffers.empty(values.shape, self._target(values.dtype))
+        if np.can_cast(values.dtype, out.dtype):
+            out[:] = values
+        else:
+            self._narrow(values, out, name)
+        return Column(torch.from_numpy(out).bfloat16() if self.dtype is torch.bfloat16 else out, self.form)
+
+    def _narrow(self, values: np.ndarray, out: np.ndarray, name: str) -> None:
+        with np.errstate(all="ignore"):
+            out[:] = values
+        rounds = out.dtype.kind == values.dtype.kind == "f"
+        changed = np.isinf(out) if rounds else out != values
+        if changed.any() and (lost := values[changed & np.isfinite(values) if rounds else changed]).size:
+            way_out = "Turn on jax_enable_x64" if self.type == "jax" else "Pass keep_dtypes=True to the format"
+            raise ValueError(
+                f"The column {name!r} has {lost[0]}, which {out.dtype} cannot hold. {way_out}, or cast the column."
+            )
+
+    @property
+    def converts(self) -> bool:
+        """Whether `convert` has anything to do for rows."""
+        return self.type == "jax" or self.device is not None
+
+    def convert(self, value: Any) -> Any:
+        """The last step for rows and batches: to the device, or to this format's kind of array."""
+        if self.type == "jax":
+            import jax
+
+            named: dict[Any, Any] = (
+                {str(device): device for device in jax.devices()} if isinstance(self.device, str) else {}
+            )
+            return map_arrays(
+                value, lambda array: jax.device_put(np.asarray(array), named.get(self.device, self.device))
+            )
+        if self.type == "numpy":
+            return map_arrays(value, lambda array: array.numpy() if isinstance(array, torch.Tensor) else array)
+        return value if self.device is None else map_arrays(value, lambda tensor: tensor.to(self.device))
+
+
+def to_pandas(table: pa.Table, features: Mapping[str, Any]) -> Any:
+    """Integers with nulls get pandas' nullable types, since floats would round them."""
+    import pandas as pd
+
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and column.null_count:
+            columns[name] = pd.Series(
+                pd.array(column.to_pylist(), str(column.type).replace("u", "U").replace("int", "Int"))
+            )
+        elif isinstance(features[name], ArrayND):
+            columns[name] = pd.Series(
+                Formatter("numpy", keep_dtypes=True).column(column.chunks, features[name], name).rows(), dtype=object
+            )
+        else:
+            columns[name] = column.to_pandas(integer_object_nulls=True)
+    return pd.DataFrame(columns, copy=True)

@@ -1,0 +1,191 @@
+"""`map` and `filter` over a whole table: tasks, workers, progress and the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core import generators
+from feedline.core.digest import digest
+from feedline.datasets.applying import Call, Mapped
+from feedline.datasets.building import Build, is_caching_enabled, materialise
+from feedline.datasets.columns import cast_table
+from feedline.datasets.encoding import Block, no_columns
+from feedline.datasets.features import Features
+from feedline.datasets.fingerprint import Fingerprint
+from feedline.datasets.formatting import Format, is_media
+from feedline.datasets.media import linked_files
+from feedline.datasets.progress import progress_bar
+from feedline.datasets.source import TableSource
+from feedline.datasets.table import BLOCK_BYTES, Table
+from feedline.execution.executor import Outcome
+from feedline.execution.prefetch import Prefetcher
+from feedline.execution.processes import Processes
+
+_TASK_ROWS = 1000
+_MEDIA_ROWS = 100  # Each may be a photo that the function returns decoded.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a verb runs, as against what it computes."""
+
+    keep_in_memory: bool = False
+    load_from_cache_file: bool | None = None
+    writer_batch_size: int | None = None
+    num_proc: int | None = None
+    new_fingerprint: str | None = None
+    desc: str | None = None
+
+
+def data_key(table: Table) -> str:
+    """Covers the files that image and audio cells point to, as well."""
+    versions = []
+    for name, feature in table.features.items():
+        for chunk in table.views[name].store.chunks[0] if is_media(feature) else ():
+            for path in linked_files(chunk, feature):
+                with contextlib.suppress(OSError):
+                    versions.append(os.stat(path).st_ctime_ns)
+    return digest([table.fingerprint(), np.array(versions, np.int64)])
+
+
+@dataclass
+class _Worker:
+    """The global generators are seeded for each task, so a function that draws gives the same on any number of workers."""
+
+    source: TableSource
+    call: Call
+    filters: bool
+    seed: int
+    rank: int | None = None
+
+    def start(self, lane: int, lanes: int) -> None:
+        self.rank = lane
+
+    def finish(self) -> None:
+        pass
+
+    def run(self, jobs: Sequence[range]) -> Iterator[Outcome]:
+        for rows in jobs:
+            try:
+                yield self.compute(rows)
+            except Exception as error:
+                yield Outcome(error=error)
+
+    def compute(self, rows: range) -> Outcome:
+        """The report says whether the function drew."""
+        stream = generators.Private.seeded(self.seed, rows.start)
+        before = stream.state
+        with stream:
+            value = (self.call.keep if self.filters else self.call.apply)(self.source, rows, 0, self.rank)
+        return Outcome(value, None, not stream.state.equals(before))
+
+
+def _outcomes(worker: _Worker, tasks: Iterator[range], processes: int) -> Iterator[tuple[range, Outcome]]:
+    if processes < 2:
+        yield from ((rows, worker.compute(rows)) for rows in tasks)
+        return
+    executor, lanes = Processes(worker, processes, None, spare=4), itertools.cycle(range(processes))
+    prefetcher = Prefetcher(executor, 2 * processes, 0, flexible=False, revive=lambda _, job: job)
+    try:
+        while True:
+            for rows in itertools.islice(tasks, max(prefetcher.room, 0)):
+                prefetcher.put(next(lanes), rows)
+            if not prefetcher.waiting:
+                return
+            _, rows, _, outcome = prefetcher.get()
+            if outcome.error is not None:
+                raise outcome.error
+            yield rows, outcome
+    finally:
+        executor.stop()
+
+
+def _task_rows(source: TableSource, call: Call, settings: Settings) -> int:
+    """It does not depend on the number of workers, since seeds go by task."""
+    rows = min(_MEDIA_ROWS if source.has_media else _TASK_ROWS, max(BLOCK_BYTES // max(source.table.row_bytes, 1), 1))
+    rows = settings.writer_batch_size or min(rows, max(len(source) // 64, 32))
+    return max(rows // call.batch_size, 1) * call.batch_size if call.batched else rows
+
+
+def _run(table: Table, format: Format, call: Call, settings: Settings, filters: bool) -> tuple[Table, dict[str, Any]]:
+    if call.input_columns is not None:
+        format = dataclasses.replace(format, columns=None if format.type == "custom" else tuple(call.input_columns))
+    source = TableSource(table, format)
+    fingerprint = Fingerprint(settings.new_fingerprint or (call, format, call.with_rank and settings.num_proc))
+    cached = fingerprint.digest is not None and is_caching_enabled() and not settings.keep_in_memory
+
+    def blocks(build: Build) -> Iterator[Block]:
+        seed, drew = int(digest(generators.snapshot())[:15], 16), False
+        tasks = table.spans(_task_rows(source, call, settings))
+        with progress_bar(settings.desc or ("Filter" if filters else "Map"), len(table)) as bar:
+            for rows, (value, _, draws) in _outcomes(
+                _Worker(source, call, filters, seed), tasks, settings.num_proc or 1
+            ):
+                drew |= draws
+                yield from [Block.of(pa.table({"keep": value}))] if filters else _noted(value, build.notes)
+                bar.update(len(rows))
+        if drew:
+            generators.seed(seed)  # The next call draws anew.
+        # A function that returns nothing is called for its effects.
+        build.repeatable = not (drew or fingerprint.had_effects) and (filters or build.notes.get("wrote", False))
+
+    def complete(block: Block, features: Features) -> Block:
+        """Where the function has left a column alone, it has the values that it had."""
+        untouched = [
+            n for n in features if n in table.views and n not in block.features and n not in call.remove_columns
+        ]
+        old = table.only(untouched)
+        old_rows = old.arrow(range(block.first_row, block.first_row + len(block.table)))
+        columns = {name: part[name] for part in (block.table, old_rows) for name in part.column_names}
+        return block._replace(table=pa.table(columns), features=Features(block.features | old.features))
+
+    def make() -> Build:
+        build = Build(
+            (),
+            complete=complete,
+            originals=Features({n: f for n, f in table.features.items() if n not in call.remove_columns}),
+        )
+        build.blocks = blocks(build)
+        return build
+
+    key = [filters, data_key(table), fingerprint.digest] if cached else None
+    return materialise(make, key, reuse=settings.load_from_cache_file is not False, in_memory=settings.keep_in_memory)
+
+
+def _noted(results: list[Mapped], notes: dict[str, Any]) -> Iterator[Block]:
+    """A task's blocks, joined where they can be. `notes` learns which columns every one has dropped."""
+    for result in results:
+        notes["dropped"] = sorted(result.dropped & set(notes.get("dropped", result.dropped)))
+        notes["wrote"] = notes.get("wrote", False) or bool(result.block.features)
+    for _, group in itertools.groupby(results, lambda result: (result.aligned, list(result.block.features.items()))):
+        alike = list(group)
+        tables = [result.block.table for result in alike]
+        joined = pa.concat_tables(tables).combine_chunks() if len(tables) > 1 else tables[0]
+        yield alike[0].block._replace(table=joined if joined.num_columns else no_columns(sum(r.count for r in alike)))
+
+
+def map_table(table: Table, format: Format, call: Call, settings: Settings, drop_last_batch: bool = False) -> Table:
+    if drop_last_batch and call.batched:
+        table = table.select(range(len(table) // call.batch_size * call.batch_size))
+    written, notes = _run(table, format, call, settings, filters=False)
+    result = table.only([name for name in table.views if name not in call.remove_columns]).updated(written)
+    result = result.only([name for name in result.views if name not in notes.get("dropped", ())])
+    if call.features is not None and len(table) == 0:
+        return Table.in_memory(pa.schema(call.features.type).empty_table(), call.features)
+    return result if call.features is None else cast_table(result, call.features)
+
+
+def filter_table(table: Table, format: Format, call: Call, settings: Settings) -> Table:
+    if len(table) == 0:
+        return table
+    verdicts = _run(table, format, call, settings, filters=True)[0].views["keep"].column()
+    return table.select(np.flatnonzero(verdicts.to_numpy()))

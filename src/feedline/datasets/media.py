@@ -1,0 +1,68 @@
+"""What image and audio columns share: a cell holds a file's bytes, or its path."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.datasets.casting import list_parts, make_lists, null_mask
+from feedline.datasets.features import MEDIA, Audio, Image, List
+from feedline.datasets.formatting import is_media
+from feedline.storage.files import read_bytes
+
+
+def contents(array: pa.Array) -> list[bytes]:
+    """The bytes of each cell, none of which is null."""
+    embedded = array.field("bytes").to_pylist()
+    if None not in embedded:
+        return embedded
+    paths = array.field("path").to_pylist()
+    return [
+        data if data is not None else read_bytes(path) if path else b""
+        for data, path in zip(embedded, paths, strict=True)
+    ]
+
+
+def describe_cell(array: pa.Array, column: str, number: int, row: int | None = None) -> str:
+    path = array.field("path")[number].as_py()
+    return f"in {path or ('a file' if row is None else f'row {row}')} of the column {column!r}"
+
+
+def embed(array: pa.Array, feature: Any) -> pa.Array:
+    """With the bytes of every file inside, and paths cut to their names, so that the data can be moved."""
+    if not is_media(feature):
+        return array
+    if isinstance(feature, List):
+        offsets, values = list_parts(array)
+        return make_lists(offsets, embed(values, feature.feature), feature, null_mask(array))
+    children = array.flatten()
+    if isinstance(feature, Mapping):
+        return pa.StructArray.from_arrays(
+            list(map(embed, children, feature.values())), list(feature), mask=null_mask(array)
+        )
+    data, paths = children[0], children[1].to_pylist()
+    if data.null_count > array.null_count:
+        data = pa.array(
+            [
+                cell if cell is not None or not path else read_bytes(path)
+                for cell, path in zip(data.to_pylist(), paths, strict=True)
+            ],
+            pa.binary(),
+        )
+    names = pa.array([path and os.path.basename(path) for path in paths], pa.string())
+    return pa.StructArray.from_arrays([data, names], MEDIA.names, mask=null_mask(array))
+
+
+def linked_files(array: pa.Array, feature: Any) -> Iterator[str]:
+    """The paths of the cells that hold no bytes."""
+    if isinstance(feature, Image | Audio):
+        data, paths = array.flatten()
+        yield from paths.filter(data.is_null()).drop_null().to_pylist() if data.null_count else ()
+    elif isinstance(feature, List) and is_media(feature):
+        yield from linked_files(array.flatten(), feature.feature)
+    elif isinstance(feature, Mapping):
+        for child, inner in zip(array.flatten(), feature.values(), strict=True):
+            yield from linked_files(child, inner)

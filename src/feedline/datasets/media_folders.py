@@ -1,0 +1,130 @@
+"""Folders of images or sounds, labelled by their folders' names or described by metadata files."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.datasets.building import Build, materialise
+from feedline.datasets.encoding import Block
+from feedline.datasets.features import MEDIA, Audio, ClassLabel, Features, Image, List
+from feedline.datasets.reading import BUILDERS, read_files
+from feedline.datasets.table import Table
+from feedline.storage.files import DataFile
+
+EXTENSIONS = {
+    "imagefolder": {".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"},
+    "audiofolder": {".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif"},
+}
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_BLOCK_FILES = 256
+
+
+def is_metadata(file: DataFile) -> bool:
+    return os.path.basename(str(file)).lower() in _METADATA
+
+
+def _cell(file: DataFile) -> dict[str, Any]:
+    """A file in an archive is copied out, since it has no path of its own."""
+    return (
+        {"bytes": None, "path": file.path}
+        if file.is_plain
+        else {"bytes": file.read(), "path": os.path.basename(str(file))}
+    )
+
+
+@dataclass
+class MediaFolder:
+    builder: str
+    drop_labels: bool | None = None
+    drop_metadata: bool | None = None
+
+    @property
+    def column(self) -> tuple[str, Any]:
+        return ("image", Image()) if self.builder == "imagefolder" else ("audio", Audio())
+
+    def media(self, files: Sequence[DataFile]) -> list[DataFile]:
+        return [file for file in files if file.extension in EXTENSIONS[self.builder]]
+
+    def classes(self, splits: Mapping[str, Sequence[DataFile]]) -> ClassLabel | None:
+        """Over all the splits, so that a class has one number even if some split lacks it."""
+        folders = {os.path.dirname(str(file)) for files in splits.values() for file in self.media(files)}
+        names = {os.path.basename(folder) for folder in folders}
+        # Folders that only tell the splits apart are not classes.
+        several = any(len({os.path.dirname(str(file)) for file in self.media(files)}) > 1 for files in splits.values())
+        wanted = (
+            several and len({folder.count("/") for folder in folders}) == 1
+            if self.drop_labels is None
+            else not self.drop_labels
+        )
+        return ClassLabel(names=sorted(names)) if wanted else None
+
+    def _labelled(self, files: Sequence[DataFile], classes: ClassLabel | None) -> Iterator[Block]:
+        name, feature = self.column
+        step = len(files) if all(file.is_plain for file in files) else _BLOCK_FILES
+        for start in range(0, len(files), step):
+            part = files[start : start + step]
+            columns, features = {name: pa.array(list(map(_cell, part)), MEDIA)}, Features({name: feature})
+            if classes is not None:
+                columns["label"] = pa.array(
+                    classes.str2int(os.path.basename(os.path.dirname(str(file))) for file in part)
+                )
+                features["label"] = classes
+            yield Block(pa.table(columns), features)
+
+    def _described(self, metadata: DataFile, files: Mapping[str, DataFile]) -> Iterator[Block]:
+        table = read_files(BUILDERS[metadata.extension], [metadata], {}, None, in_memory=True)
+        links = {
+            n: n.lower().removesuffix("s") for n in table.views if n.lower().removesuffix("s").endswith("file_name")
+        }
+        if not links:
+            raise ValueError(f"{metadata} has no file_name column. Its columns are {list(table.views)}.")
+
+        def find(name: Any) -> Any:
+            if not isinstance(name, str):
+                return name and list(map(find, name))
+            path = posixpath.normpath(posixpath.join(os.path.dirname(str(metadata)), name.strip().replace("\\", "/")))
+            if path not in files:
+                raise FileNotFoundError(f"{metadata} names {name!r}, which is not among the files of its split.")
+            return _cell(files[path])
+
+        for rows in table.spans(None if metadata.is_plain else _BLOCK_FILES):
+            columns, features = {}, Features()
+            for name, column in zip(table.views, table.arrow(rows).columns, strict=True):
+                feature = table.features[name]
+                if name in links:
+                    name, many = (
+                        links[name].removesuffix("file_name").rstrip("_") or self.column[0],
+                        isinstance(feature, List),
+                    )
+                    feature = List(self.column[1]) if many else self.column[1]
+                    column = pa.array(list(map(find, column.to_pylist())), pa.list_(MEDIA) if many else MEDIA)
+                columns[name], features[name] = column, feature
+            yield Block(pa.table(columns), features, str(metadata), rows.start)
+
+    def read(self, files: Sequence[DataFile], classes: ClassLabel | None, **caching: Any) -> Table:
+        media = self.media(files)
+        if not media:
+            raise FileNotFoundError(
+                f"No file ends in {', '.join(sorted(EXTENSIONS[self.builder]))}. The first is {files[0]}."
+            )
+        described = [] if self.drop_metadata else list(filter(is_metadata, files))
+        by_name = {str(file): file for file in media}
+
+        def blocks() -> Iterator[Block]:
+            if not described:
+                yield from self._labelled(media, classes)
+            for metadata in described:
+                yield from self._described(metadata, by_name)
+
+        # A list of paths is quicker to make than to check, but what comes out of an archive is worth keeping.
+        copied = sorted({file.path for file in media if not file.is_plain})
+        versions = [DataFile(path).version() for path in copied] + [file.version() for file in described]
+        key = [repr(self), classes and classes.names, list(by_name), versions] if copied else None
+        caching["in_memory"] = caching.get("in_memory") or not copied
+        return materialise(lambda: Build(blocks()), key, **caching)[0]

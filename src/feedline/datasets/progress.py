@@ -1,0 +1,23 @@
+"""Progress bars, for work that takes more than a moment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+_enabled = True
+
+
+def enable_progress_bars() -> None:
+    global _enabled
+    _enabled = True
+
+
+def disable_progress_bars() -> None:
+    global _enabled
+    _enabled = False
+
+
+def progress_bar(description: str, total: int | None = None) -> Any:
+    return tqdm(desc=description, total=total, unit=" rows", delay=0.5, **{} if _enabled else {"disable": True})

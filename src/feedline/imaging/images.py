@@ -1,0 +1,106 @@
+"""Encoded images under a transform, as an indexed source: from the cache or decoded, straight to the batch buffer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Batch, Indices, Rows
+from feedline.core.errors import locate
+from feedline.core.indexed import Planning, Traits, in_range
+from feedline.core.keys import RandomKey
+from feedline.imaging.canvas import Canvas, load_kernels
+from feedline.imaging.chain import run_chain
+from feedline.imaging.program import Kind, fuse
+from feedline.imaging.steps import Step, flatten, read
+from feedline.kernels import ops, shelf
+
+_PIECE = 16  # Images rendered at once for a step that is called one by one, if their size is known.
+
+
+def names(transforms: Iterable[Any]) -> str:
+    return ", ".join(getattr(step, "__name__", type(step).__name__) for step in transforms)
+
+
+class Images(ABC):
+    """The first transform is given a `kind` of image with `channels` channels.
+
+    `content` is equal for the same images, and keeps their place in the cache. With None, nothing is cached.
+    """
+
+    def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
+        transforms = flatten(transform)
+        chain = tuple(map(read, transforms))
+        opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
+        self.program = fuse((opening, *chain), kind, 3)
+        done = self.program.length - 1
+        self.fused, self.rest, self.rest_chain = names(transforms[:done]), transforms[done:], chain[done:]
+
+        load_kernels()
+        self.arena, self.table = planning.arena, 0
+        if self.arena is not None and content is not None:
+            cached = content, self.program.steps[: self.program.fixed]
+            self.table = planning.keep(cached, self._reserve_table, cached=True)
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _name(self, index: int) -> str:
+        """Where an error is."""
+
+    @abstractmethod
+    def _stamps(self, indices: Indices) -> Indices:
+        """For each image a number that changes when it does. 0 keeps it out of the cache."""
+
+    @abstractmethod
+    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
+        """Paint the images `indices[start:stop]`."""
+
+    def _reserve_table(self) -> int:
+        assert self.arena is not None
+        self.arena.open()
+        return shelf.reserve(self.arena.address, self.arena.limit(), 8 * len(self))
+
+    def traits(self) -> Traits:
+        notes = [f"images, fused: {', '.join(filter(None, ['decode', self.fused]))}"]
+        notes += [f"image by image: {names(self.rest)}"] if self.rest else []
+        user_code = (f"the transform {names(self.rest[:1])}",) if self.rest else ()
+        return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        indices = in_range(indices, len(self))
+        if not self.rest:
+            return self._render(indices, key)
+        samples = []
+        piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
+        for start in range(0, len(indices), piece):
+            part = slice(start, start + piece)
+            images = self._render(indices[part], key.select(part)).rows()
+            for index, image in zip(indices[part].tolist(), images, strict=True):
+                try:
+                    samples.append(run_chain(self.rest, image, self.rest_chain))
+                except Exception as error:
+                    raise locate(error, self._name(index))
+        return Rows(samples)
+
+    def _render(self, indices: Indices, key: RandomKey) -> Batch:
+        canvas = Canvas(self.program, key, lambda number: self._name(int(indices[number])))
+        if not self.table:
+            self._read(canvas, indices, 0, len(indices))
+            return canvas.finish()
+        assert self.arena is not None
+        misses = shelf.look_up(self.arena.address, self.table, indices, self._stamps(indices), canvas.views)
+        if not misses:
+            canvas.paint(0, len(indices))
+            return canvas.finish()
+        edges = np.flatnonzero(np.diff(canvas.views["address"] == 0, prepend=False, append=False))
+        canvas.paint(0, len(indices))
+        if not self.arena.full:
+            canvas.cache = self.arena.address, self.arena.limit(), self.program.fixed
+        for start, stop in edges.reshape(-1, 2).tolist():
+            self._read(canvas, indices, start, stop)
+        return canvas.finish()

@@ -1,0 +1,136 @@
+"""JSON Lines, and JSON documents that hold a list of records.
+
+Arrow's parser does the work. Python's takes over where Arrow's would change a value or cannot say what is wrong.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute as pc
+from pyarrow import json as arrow_json
+
+from feedline.storage.files import DataFile
+from feedline.storage.text import line_blocks
+from feedline.storage.types import array_of, leaves, map_leaves
+
+_RECORDS = 50_000  # In one block of a document.
+_DEEPEST = 100
+_AS_SQUARE, _NOT_MARKS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b"[]{}\n"))
+_SPACE = re.compile(r"[\s\x1a]*")
+
+
+def _is_exact(table: pa.Table) -> bool:
+    """Arrow reads an integer as a double if it is too large, or stands among decimals."""
+    doubles = (
+        leaf
+        for column in table.columns
+        for chunk in column.chunks
+        for leaf in leaves(chunk)
+        if leaf.type == pa.float64()
+    )
+    return all((pc.max(pc.abs(leaf)).as_py() or 0) < 2**53 for leaf in doubles)
+
+
+def _too_deep(block: bytes) -> bool:
+    """Arrow's parser recurses, and would overflow the stack. Brackets in strings only send us the slow way."""
+    marks = np.frombuffer(b"\n" + block.translate(_AS_SQUARE, _NOT_MARKS), np.uint8)
+    depth = np.cumsum((marks == ord("[")).view(np.int8) - (marks == ord("]")).view(np.int8), dtype=np.int32)
+    starts = np.flatnonzero(marks == ord("\n"))
+    return bool((np.maximum.reduceat(depth, starts) - np.minimum.reduceat(depth, starts)).max() > _DEEPEST)
+
+
+def _table(records: list[Any], file: DataFile, first_row: int) -> pa.Table:
+    if not any(isinstance(record, dict) for record in records):
+        records = [{"text": record} for record in records]
+    for number, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise ValueError(f"Row {first_row + number + 1} of {file} is not an object, as the others are.")
+    names = dict.fromkeys(itertools.chain.from_iterable(records))
+    return pa.table(
+        {name: array_of([r.get(name) for r in records], f"column {name!r} of {file}", first_row) for name in names}
+    )
+
+
+@dataclass
+class JsonReader:
+    field: str | None = None
+    encoding: str | None = None
+
+    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
+        blocks = line_blocks(file, self.encoding)
+        first = next(blocks, b"")
+        opening = re.match(rb"\s*([^\r\n]*)", first)[1].strip()  # type: ignore[index]
+        if self.field is not None or not (opening.startswith(b"{") and opening.endswith(b"}")):
+            yield from self._document(b"".join([first, *blocks]), file)
+            return
+        rows, lines, names, strings = 0, 0, list[str](), pa.schema([])
+        for block in itertools.chain([first], blocks):
+            table = self._parse(block, strings)
+            if table is not None:
+                names += [name for name in table.column_names if name not in names]
+                # Arrow takes strings that look like dates for timestamps, so read those columns again as strings.
+                typed = [
+                    (f.name, map_leaves(f.type, lambda t: pa.string() if pa.types.is_timestamp(t) else t))
+                    for f in table.schema
+                ]
+                if dated := [pair for pair, field in zip(typed, table.schema, strict=True) if pair[1] != field.type]:
+                    strings = pa.schema(dict(zip(strings.names, strings.types, strict=True)) | dict(dated))
+                    table = self._parse(block, strings)
+            if table is None:
+                table = _table(self._values(block, file, lines), file, rows)
+            else:
+                table = table.select([name for name in names if name in table.column_names])
+            rows, lines = rows + len(table), lines + block.count(b"\n")
+            yield table
+
+    def _parse(self, block: bytes, strings: pa.Schema) -> pa.Table | None:
+        if _too_deep(block):
+            return None
+        try:
+            table = arrow_json.read_json(pa.BufferReader(block), parse_options=arrow_json.ParseOptions(strings))
+            table.validate(full=not block.isascii())
+        except pa.ArrowException:
+            return None
+        return table if _is_exact(table) else None
+
+    def _values(self, data: bytes, file: DataFile, lines: int = 0) -> list[Any]:
+        """Every JSON value in `data`, however they are spread over lines."""
+        values, decoder = [], json.JSONDecoder()
+        try:
+            text = data.decode()
+            place = _SPACE.match(text).end()  # type: ignore[union-attr]
+            while place < len(text):
+                value, place = decoder.raw_decode(text, place)
+                values.append(value)
+                place = _SPACE.match(text, place).end()  # type: ignore[union-attr]
+        except json.JSONDecodeError as error:
+            raise ValueError(f"Line {lines + error.lineno} of {file} is not valid JSON: {error.msg}.") from None
+        except UnicodeDecodeError as error:
+            line = lines + data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"Line {line} of {file} is not UTF-8. Pass the file's encoding=.") from None
+        except RecursionError:
+            raise ValueError(f"{file} is nested too deeply.") from None
+        return values
+
+    def _document(self, data: bytes, file: DataFile) -> Iterator[pa.Table]:
+        records: Any = self._values(data, file)
+        if self.field is not None:
+            if len(records) != 1 or not isinstance(records[0], dict) or self.field not in records[0]:
+                keys = f" Its keys are {list(records[0])[:20]}." if records and isinstance(records[0], dict) else ""
+                raise ValueError(f"{file} is not one object with the field {self.field!r}.{keys}")
+            records = records[0][self.field]
+            if isinstance(records, dict):  # Columns, not records.
+                yield pa.table({name: array_of(cells, f"column {name!r} of {file}") for name, cells in records.items()})
+                return
+        elif len(records) == 1 and isinstance(records[0], list):
+            records = records[0]
+        for start in range(0, len(records), _RECORDS):
+            yield _table(records[start : start + _RECORDS], file, start)
