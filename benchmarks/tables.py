@@ -24,6 +24,7 @@ import soundfile  # noqa: E402
 import torch  # noqa: E402
 import torchvision  # noqa: E402
 from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls  # noqa: E402
+from samples import records, tokens  # noqa: E402
 
 import feedline  # noqa: E402
 
@@ -36,19 +37,6 @@ def empty_folder():
     """The same one each time, so that both libraries write to memory that the system has used before."""
     shutil.rmtree(ROOT / "out", ignore_errors=True)
     return str(ROOT / "out")
-
-
-def tokens(rows, ragged=False):
-    rng = np.random.default_rng(0)
-    offsets = np.cumsum([0, *(rng.integers(20, 380, rows) if ragged else [200] * rows)])
-    ids = pa.ListArray.from_arrays(offsets.astype(np.int32), rng.integers(0, 50_000, offsets[-1], np.int32))
-    return pa.table({"input_ids": ids, "label": rng.integers(0, 9, rows)})
-
-
-def records(rows):
-    rng, words = np.random.default_rng(0), np.array([f"word{n}" for n in range(5000)])
-    text = [" ".join(row) for row in rng.choice(words, (rows, 20)).tolist()]
-    return pa.table({"id": np.arange(rows), "text": text, "score": rng.random(rows), "label": rng.integers(0, 9, rows)})
 
 
 def saved(name, table):

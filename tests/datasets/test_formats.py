@@ -51,7 +51,7 @@ RAGGED = {
 
 
 def plain(value):
-    """`datasets` wraps NumPy's strings in a subclass of str, and treats lone floats and bools unlike batches of them."""
+    """`datasets` wraps NumPy's strings in a subclass of str, and treats lone floats and bools unlike batches."""
     if isinstance(value, np.float64):
         return np.float32(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -198,7 +198,8 @@ def test_numpy_and_jax_formats_come_out_of_the_loader_as_such(tmp_path):
         from feedline.datasets import Dataset
         dataset = Dataset.from_dict({"x": [[1, 2], [3, 4]], "s": ["a", "b"]}).with_format("jax")
         for rows in (dataset[:], next(iter(DataLoader(dataset, 2)))):
-            print(isinstance(rows["x"], jax.Array), rows["x"].dtype, rows["x"].tolist(), rows["s"], dataset[1]["x"].tolist())
+            x = rows["x"]
+            print(isinstance(x, jax.Array), x.dtype, x.tolist(), rows["s"], dataset[1]["x"].tolist())
         with pytest.raises(ValueError, match="jax_enable_x64"):
             Dataset.from_dict({"x": [2**40]}).with_format("jax")[0]
     """

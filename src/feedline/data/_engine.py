@@ -30,10 +30,15 @@ class Placement:
     user_code: tuple[str, ...]
 
 
+def is_stream(dataset: Any) -> bool:
+    """Whether it is one of our streams, with our `__iter__`. This does not import Arrow."""
+    return getattr(getattr(type(dataset), "__iter__", None), "__module__", "") == "feedline.datasets.iterable"
+
+
 def place_work(loader: Any, traits: Traits) -> Placement:
     dataset, user_code = loader.dataset, list(traits.user_code)
     if isinstance(dataset, IterableDataset):
-        user_code.append(f"{type(dataset).__name__}.__iter__")
+        user_code += [] if is_stream(dataset) else [f"{type(dataset).__name__}.__iter__"]
     elif loader.batch_sampler is None or has_hooks(dataset):
         user_code.append(f"{type(dataset).__name__}.__getitem__")
     built_in = is_default(loader.collate_fn) or type(loader.collate_fn) is PadCollate
@@ -63,6 +68,8 @@ class Engine:
         self.identity: tuple[str, str] | None = None  # Of `source`, and of the sampler.
         self.skipped: dict[str, Skipped] = {}
         self.shards_itself = False  # What an earlier pass has found out about an iterable dataset.
+        self.left_over = 0
+        self.group: Any = None  # On gloo, for the ranks to stop together.
         self._persistent: Executor | None = None
         self._borrower: weakref.ref[Any] | None = None
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch.utils.data as stock
 
 from feedline.core.indexed import Traits
-from feedline.data._engine import Engine, Placement, place_work
+from feedline.data._engine import Engine, Placement, is_stream, place_work
 from feedline.data._orders import Sampling, has_hooks
+from feedline.data._stream_epoch import place_stream
 
 
 class Explanation(str):
@@ -77,16 +78,44 @@ def _iterable_promises(loader: Any, placement: Placement) -> dict[str, str]:
     }
 
 
+def _equal_steps(loader: Any) -> str:
+    stream = loader.dataset
+    if loader.stop_together:
+        return "yes: all stop with the first, and left_over counts the rest"
+    if stream.ranks is None:
+        return "yes, but each reads all the rows: see split_dataset_by_node"
+    counts = stream.plan.counts(stream.context(0, 0))
+    if counts is None:
+        return "no: the row counts are unknown (see stop_together)"
+    if counts.max() - counts.min() > 1:
+        return f"no: the ranks have from {counts.min()} to {counts.max()} rows (see stop_together)"
+    if counts.max() > counts.min() and not loader.drop_last and ((loader.batch_size or 1) == 1 or not counts.min()):
+        return "no: the row counts differ by one, and there is no batch to split (see drop_last)"
+    return "yes"
+
+
+def _stream_promises(loader: Any, placement: Placement) -> dict[str, str]:
+    elastic = loader.dataset.plan.elastic
+    return {
+        "each sample once": "yes" + "; drop_last leaves out the remainder" * loader.drop_last,
+        "same for any worker count": _randomness(placement),
+        "exact resume": "yes",
+        "resume on other ranks": "yes" if elastic else "no: that needs a shuffled stream with known row counts",
+    } | ({"equal steps on all ranks": _equal_steps(loader)} if loader.ranks[1] > 1 else {})
+
+
 def explain(loader: Any, engine: Engine) -> Explanation:
-    iterable = isinstance(loader.dataset, stock.IterableDataset)
-    traits = (
-        Traits((f"{type(loader.dataset).__name__}.__iter__, called as written",))
-        if iterable
-        else engine.plan(loader).traits()
-    )
-    placement = place_work(loader, traits)
+    dataset = loader.dataset
+    if is_stream(dataset):
+        traits, placement = Traits(tuple(step.describe() for step in dataset.plan.walk())), place_stream(loader)
+        promises = _stream_promises(loader, placement)
+    elif isinstance(dataset, stock.IterableDataset):
+        traits = Traits((f"{type(dataset).__name__}.__iter__, called as written",))
+        promises = _iterable_promises(loader, placement := place_work(loader, traits))
+    else:
+        traits = engine.plan(loader).traits()
+        promises = _map_promises(loader, placement := place_work(loader, traits))
     workers = "" if placement.place == "inline" else f"{loader.num_workers} "
-    promises = (_iterable_promises if iterable else _map_promises)(loader, placement)
     lines = ["Plan", *(f"  {note}" for note in traits.notes)]
     lines += [f"  runs: {workers}{placement.place}, because {placement.reason}", f"  cache: {_cache(engine)}"]
     lines += ["Promises", *(f"  {promise}: {verdict}" for promise, verdict in promises.items())]

@@ -49,6 +49,12 @@ def is_default(collate_fn: Any) -> bool:
     return collate_fn is default_collate or collate_fn is stock.default_collate
 
 
+def collate_batch(collate_fn: Any, batch: Batch) -> Any:
+    if collate_fn is default_collate:
+        return batch.collate()
+    return collate_fn.from_columns(batch) if type(collate_fn) is PadCollate else collate_fn(batch.rows())
+
+
 @dataclass
 class Fetcher:
     """What both kinds of dataset need in a worker."""
@@ -187,15 +193,7 @@ class MapFetcher(Fetcher):
         return self.source.take(array, RandomKey(seed, range(position, position + len(array))))
 
     def _collate(self, samples: Any) -> Any:
-        if not isinstance(samples, Batch):
-            return self.collate_fn(samples)
-        if self.collate_fn is default_collate:
-            return samples.collate()
-        return (
-            self.collate_fn.from_columns(samples)
-            if type(self.collate_fn) is PadCollate
-            else self.collate_fn(samples.rows())
-        )
+        return collate_batch(self.collate_fn, samples) if isinstance(samples, Batch) else self.collate_fn(samples)
 
     def _take_good(self, indices: Any, seed: int, position: int) -> tuple[Any, list[Skipped]]:
         """Sample by sample. If none is good, the first result is the finished, empty batch."""

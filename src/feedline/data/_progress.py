@@ -11,7 +11,6 @@ import torch
 
 from feedline.core import generators
 from feedline.core.keys import derive
-from feedline.data import distributed
 from feedline.data._lanes import Checkpoint
 from feedline.data._orders import IteratedOrder, Order, State
 
@@ -148,7 +147,7 @@ class Progress:
         if self.epoch == run.epoch:
             self.epoch, self.attempt, self._told = run.epoch + 1, 0, False
         for holder, epoch in zip(holders, run.epochs, strict=True):
-            if isinstance(holder, distributed.DistributedSampler) and holder.epoch == epoch:
+            if getattr(type(holder), "moves_on", False) and holder.epoch == epoch:
                 holder.set_epoch(holder.epoch + 1)
 
     def state(self, loader: Any, keeps_datasets: bool) -> State:

@@ -17,7 +17,7 @@ from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Planning
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
-from feedline.data._engine import Engine
+from feedline.data._engine import Engine, is_stream
 from feedline.data._epoch import Epoch
 from feedline.data._explain import explain
 from feedline.data._fetch import Skipped
@@ -26,6 +26,7 @@ from feedline.data._map_epoch import MapEpoch
 from feedline.data._orders import Sampling
 from feedline.data._plan import plan
 from feedline.data._progress import Progress, epoch_holders
+from feedline.data._stream_epoch import StreamEpoch
 
 __all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
 
@@ -59,6 +60,7 @@ class DataLoader(stock.DataLoader[T]):
         max_skipped: The share of an epoch's samples that may be skipped before the loader raises.
         executor: Where `num_workers` workers run. "auto" uses processes for user code, and threads otherwise.
         snapshot_every_n_steps: How often a worker asks an iterable dataset for its `state_dict`.
+        stop_together: Ends a stream's epoch on all ranks when the first runs out. See `left_over`.
 
     >>> loader = DataLoader(dataset, batch_size=64, shuffle=True, num_workers=8, seed=0)
     >>> state = loader.state_dict()  # At any step. `load_state_dict(state)` goes on from the next batch.
@@ -90,6 +92,7 @@ class DataLoader(stock.DataLoader[T]):
         max_skipped: float = 0.1,
         executor: Literal["auto", "threads", "processes"] = "auto",
         snapshot_every_n_steps: int | None = 1,
+        stop_together: bool = False,
     ) -> None:
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):
             collate_fn = default_collate
@@ -119,6 +122,9 @@ class DataLoader(stock.DataLoader[T]):
             raise ValueError(f"executor={executor!r} needs num_workers > 0.")
         if on_error == "skip" and isinstance(dataset, stock.IterableDataset):
             raise ValueError('on_error="skip" needs a map-style dataset: an iterator that has raised cannot go on.')
+        if stop_together and not is_stream(dataset):
+            raise ValueError("stop_together is for a feedline.datasets.IterableDataset.")
+        self.stop_together = stop_together
         self.seed = None if seed is None else operator.index(seed)
         self.cache = "auto" if cache is True or cache == "auto" else int(cache) or False
         self.on_error, self.max_skipped = _one_of("on_error", on_error, "raise", "skip"), max_skipped
@@ -142,6 +148,8 @@ class DataLoader(stock.DataLoader[T]):
             raise AssertionError("timeout needs num_workers > 0.")
         if self.num_workers and self.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be at least 1.")
+        if is_stream(self.dataset):
+            return StreamEpoch(self, self._engine, self._progress)
         kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
         return kind(self, self._engine, self._progress)
 
@@ -161,9 +169,16 @@ class DataLoader(stock.DataLoader[T]):
         """The samples that `on_error="skip"` has left out so far, each once."""
         return list(self._engine.skipped.values())
 
+    @_replaceable
+    def left_over(self) -> int:
+        """With `stop_together`, the rows that this rank did not deliver in the last epoch."""
+        return self._engine.left_over
+
     @property
     def ranks(self) -> tuple[int, int]:
         """This loader's rank, and the world size."""
+        if is_stream(self.dataset):
+            return self.dataset.ranks or rank_and_world_size()  # type: ignore[attr-defined]
         sampler = Sampling.of(self).distributed
         return rank_and_world_size() if sampler is None else (int(sampler.rank), int(sampler.num_replicas))
 
@@ -175,6 +190,10 @@ class DataLoader(stock.DataLoader[T]):
 
     def _describe(self) -> dict[str, Any]:
         """What a state must agree on with the loader that loads it."""
+        if is_stream(self.dataset):
+            stream: Any = self.dataset
+            elastic = stream.plan.elastic and stream.ranks is not None
+            return {"data": stream.identity(), "sampler": None, "ranks": None if elastic else list(self.ranks)}
         if isinstance(self.dataset, stock.IterableDataset):
             data = digest(type(unwrap_pipe(self.dataset)).__name__)
             return {"data": data, "sampler": f"batches of {self.batch_size}", "ranks": list(self.ranks)}
@@ -212,16 +231,20 @@ class DataLoader(stock.DataLoader[T]):
         self._engine.source = None
         ours = self._describe()
         if state_dict["data"] != ours["data"]:
-            raise ValueError("This state was saved on other data: the dataset's kind, size, split or content differs.")
+            raise ValueError(
+                "This state was saved on other data: a file has changed, or the dataset's kind, size, split or steps."
+            )
         if state_dict["sampler"] != ours["sampler"]:
             raise ValueError(
                 f"This state was saved with another sampler: {state_dict['sampler']}, not {ours['sampler']}."
             )
         if state_dict["ranks"] != ours["ranks"]:
+            if None in (state_dict["ranks"], ours["ranks"]):
+                raise ValueError("Only one of this state and this loader is split by node. Split both, even on 1 rank.")
             (rank, world), (our_rank, our_world) = state_dict["ranks"], self.ranks
             raise ValueError(
                 f"This state belongs to rank {rank} of {world}, not to rank {our_rank} of {our_world}. Save one for "
-                "each rank, or use a DistributedSampler, whose state any rank can load."
+                "each rank, or use a DistributedSampler or a shuffled Parquet stream, whose state any rank can load."
             )
         self._engine.stop_workers()
         self._progress = Progress.load(state_dict, self)

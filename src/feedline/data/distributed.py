@@ -55,6 +55,8 @@ class DistributedSampler(stock.DistributedSampler[int]):
     take one step fewer, so the loop must not wait for the others at each step.
     """
 
+    moves_on = True
+
     def __init__(
         self,
         dataset: Any,

@@ -4,7 +4,7 @@ from feedline.datasets.building import disable_caching, enable_caching, is_cachi
 from feedline.datasets.column import Column
 from feedline.datasets.combining import concatenate_datasets, interleave_datasets
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.dataset_dict import DatasetDict
+from feedline.datasets.dataset_dict import DatasetDict, IterableDatasetDict
 from feedline.datasets.features import (
     Array2D,
     Array3D,
@@ -20,6 +20,7 @@ from feedline.datasets.features import (
     Value,
 )
 from feedline.datasets.info import DatasetInfo, Split
+from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.loading import load_dataset, load_from_disk
 from feedline.datasets.progress import disable_progress_bars, enable_progress_bars
 
@@ -36,6 +37,8 @@ __all__ = [
     "DatasetInfo",
     "Features",
     "Image",
+    "IterableDataset",
+    "IterableDatasetDict",
     "LargeList",
     "List",
     "Sequence",

@@ -17,13 +17,17 @@ import pyarrow as pa
 
 from feedline.core.digest import digest
 from feedline.core.errors import locate
-from feedline.datasets.encoding import Block, encode_columns, no_columns
-from feedline.datasets.features import ClassLabel, Features, Value
+from feedline.datasets.encoding import Block, check_columns, encode_columns, no_columns
+from feedline.datasets.features import ClassLabel, Features, Objects, Value
 from feedline.datasets.formatting import is_media
 from feedline.datasets.source import TableSource
 
 _DELETED: Any = object()
 ORIGIN = "the result of map"
+
+
+def nothing(*_: Any) -> None:
+    """What `map` does without a function."""
 
 
 class _OnDemand:
@@ -73,7 +77,7 @@ class _Columns(dict[str, Any]):
             for n in self
             if not is_media(features[n]) and (self.batched or not isinstance(features[n], Value | ClassLabel))
         ]
-        return [n for n in mutable if not _same(self[n], self.load(n), plain)]
+        return [n for n in mutable if type(features[n]) is Objects or not _same(self[n], self.load(n), plain)]
 
 
 def _same(now: Any, before: Any, plain: bool) -> bool:
@@ -209,23 +213,30 @@ class Call:
             masks.append(mask)
         return np.concatenate(masks)
 
-    def apply(self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None) -> list[Mapped]:
-        """For `map`."""
+    def results(
+        self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None
+    ) -> Iterator[tuple[range, Mapping[str, Any], set[str]]]:
+        """For `map`: the rows of each call or calls, the columns that were written, and those that were deleted."""
         kept = [name for name in source.table.views if name not in self.remove_columns]
-        mapped = []
         for span in self._spans(source, rows):
             columns, inputs, results = self._call(source, span, offset, rank)
-            if columns is None:
-                written, dropped = self._from_table(results[0], kept)
-            else:
-                written, dropped = self._from_rows(columns, inputs, results)
-            block = encode_columns(written, self.features, source.table.features, ORIGIN, span.start)
-            aligned = not written or len(block.table) == len(span)
-            if not aligned and (stuck := [name for name in kept if name not in written and name not in dropped]):
+            written, dropped = (
+                self._from_table(results[0], kept) if columns is None else self._from_rows(columns, inputs, results)
+            )
+            count = check_columns(written, ORIGIN) if written else len(span)
+            if count != len(span) and (stuck := [name for name in kept if name not in written and name not in dropped]):
                 raise ValueError(
-                    f"The function of map made {len(block.table)} rows out of {len(span)}, so the columns {stuck} no "
+                    f"The function of map made {count} rows out of {len(span)}, so the columns {stuck} no "
                     "longer line up. Return them too, or name them in remove_columns."
                 )
+            yield span, written, dropped
+
+    def apply(self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None) -> list[Mapped]:
+        """`results` as Arrow."""
+        mapped = []
+        for span, written, dropped in self.results(source, rows, offset, rank):
+            block = encode_columns(written, self.features, source.table.features, ORIGIN, span.start)
+            aligned = not written or len(block.table) == len(span)
             block = block if written else block._replace(table=no_columns(len(span)))
             for name in dropped:
                 table = block.table.append_column(name, pa.nulls(len(block.table)))

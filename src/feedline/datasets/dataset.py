@@ -17,17 +17,21 @@ import pyarrow as pa
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.datasets import columns as column_verbs
 from feedline.datasets import disk, export, hf, making, mapping, selection
-from feedline.datasets.applying import Call
+from feedline.datasets.applying import Call, nothing
 from feedline.datasets.column import Column
 from feedline.datasets.encoding import Block, columns_of
 from feedline.datasets.features import Features
 from feedline.datasets.formatting import Format, to_list, to_pandas
 from feedline.datasets.info import DatasetInfo
+from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.lazy_rows import LazyRows
+from feedline.datasets.pushing import Push
 from feedline.datasets.reading import read_files
+from feedline.datasets.shards import TableShards
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import OnDisk, Table, concatenate
-from feedline.storage.files import find_files
+from feedline.storage.finding import Finder
+from feedline.streams.source import Source
 
 Path = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -46,7 +50,7 @@ def _reads(builder: str) -> Any:
         **options: Any,
     ) -> Dataset:
         paths = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        files, features = [file for path in paths for file in find_files(path)], features and Features(features)
+        files, features = [file for path in paths for file in Finder().find(path)], features and Features(features)
         table = read_files(builder, files, options, features, cache_dir=cache_dir, in_memory=keep_in_memory)
         return cls(table, DatasetInfo(builder_name=builder), split or "train")
 
@@ -433,7 +437,7 @@ class Dataset:
         how = {"with_indices": with_indices, "with_rank": with_rank, "batched": batched, "fn_kwargs": fn_kwargs or {}}
         removed, features = self._table.check(remove_columns or ()), None if features is None else Features(features)
         call = self._call(
-            function or _nothing, input_columns, batch_size, remove_columns=removed, features=features, **how
+            function or nothing, input_columns, batch_size, remove_columns=removed, features=features, **how
         )
         settings = mapping.Settings(
             keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc
@@ -548,7 +552,7 @@ class Dataset:
         index: bool = False,
         for_spreadsheet: bool = False,
     ) -> int:
-        """Lists and structs are written as JSON. `for_spreadsheet` puts `'` before text that would be run as a formula."""
+        """Lists and structs are written as JSON. `for_spreadsheet` puts `'` before text that looks like a formula."""
         table = (
             self.add_column("", np.arange(len(self)))._table.only(["", *self.column_names]) if index else self._table
         )
@@ -582,6 +586,21 @@ class Dataset:
         """
         disk.save(self.as_saved(), dataset_path, max_shard_size, num_shards, num_proc)
 
+    def to_iterable_dataset(self, num_shards: int = 1) -> IterableDataset:
+        """A stream of these rows under this format, in `num_shards` consecutive shards."""
+        if not 1 <= num_shards <= max(len(self), 1):
+            raise ValueError(f"num_shards must be from 1 to the {len(self)} rows, not {num_shards}.")
+        return IterableDataset(Source.of(TableShards(self._table, num_shards)), self.info, self.split, self._format)
 
-def _nothing(*_: Any) -> None:
-    """What `map` does without a function."""
+    def push_to_hub(
+        self,
+        repo_id: str,
+        config_name: str = "default",
+        set_default: bool | None = None,
+        split: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Replace this split on the Hub, in one commit. `options` are the fields of `pushing.Push`."""
+        return Push(repo_id, config_name, set_default, **options).run(
+            {str(split or self.split or "train"): self._table}
+        )

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from feedline.datasets import disk
 from feedline.datasets.dataset import Dataset
+from feedline.datasets.iterable import IterableDataset
+from feedline.datasets.pushing import Push
+
+T = TypeVar("T")
 
 
-def _each(name: str) -> Any:
+def _each(name: str, kind: type = Dataset) -> Any:
     """The verb of this name, done to each split."""
 
-    @functools.wraps(getattr(Dataset, name))
+    @functools.wraps(getattr(kind, name))
     def verb(self: Any, *args: Any, **kwargs: Any) -> Any:
         results = {split: getattr(dataset, name)(*args, **kwargs) for split, dataset in self.items()}
         return None if name.startswith(("set_", "reset_")) else results if name == "unique" else type(self)(results)
@@ -33,7 +37,27 @@ def _reads(name: str) -> Any:
     return classmethod(read)
 
 
-class DatasetDict(dict[str, Dataset]):
+class _Splits(dict[str, T]):
+    def __missing__(self, key: Any) -> T:
+        raise KeyError(f"There is no split {key!r}. Pick one of {list(self)} first.")
+
+    def __repr__(self) -> str:
+        lines = "\n".join(f"{split}: {dataset!r}" for split, dataset in self.items()).replace("\n", "\n    ")
+        return f"{type(self).__name__}({{\n    {lines}\n}})"
+
+
+class IterableDatasetDict(_Splits[IterableDataset]):
+    """A verb is done to every split."""
+
+    map, filter = _each("map", IterableDataset), _each("filter", IterableDataset)
+    shuffle, with_format = _each("shuffle", IterableDataset), _each("with_format", IterableDataset)
+    cast, cast_column = _each("cast", IterableDataset), _each("cast_column", IterableDataset)
+    select_columns, remove_columns = _each("select_columns", IterableDataset), _each("remove_columns", IterableDataset)
+    rename_column, rename_columns = _each("rename_column", IterableDataset), _each("rename_columns", IterableDataset)
+    column_names = _by_split("column_names")
+
+
+class DatasetDict(_Splits[Dataset]):
     """A verb is done to every split."""
 
     map, filter, sort, unique = _each("map"), _each("filter"), _each("sort"), _each("unique")
@@ -49,13 +73,6 @@ class DatasetDict(dict[str, Dataset]):
 
     from_csv, from_json = _reads("from_csv"), _reads("from_json")
     from_parquet, from_text = _reads("from_parquet"), _reads("from_text")
-
-    def __missing__(self, key: Any) -> Dataset:
-        raise KeyError(f"There is no split {key!r}. Pick one of {list(self)} first.")
-
-    def __repr__(self) -> str:
-        lines = "\n".join(f"{split}: {dataset!r}" for split, dataset in self.items()).replace("\n", "\n    ")
-        return f"{type(self).__name__}({{\n    {lines}\n}})"
 
     def shuffle(self, seeds: int | Mapping[str, int] | None = None, seed: int | None = None, **options: Any) -> Self:
         """With one seed for all, or one for each split."""
@@ -87,6 +104,13 @@ class DatasetDict(dict[str, Dataset]):
             num_shards,
             num_proc,
         )
+
+    def push_to_hub(
+        self, repo_id: str, config_name: str = "default", set_default: bool | None = None, **options: Any
+    ) -> Any:
+        """Replace these splits on the Hub, in one commit. `options` are the fields of `pushing.Push`."""
+        tables = {str(split): dataset.as_saved().table for split, dataset in self.items()}
+        return Push(repo_id, config_name, set_default, **options).run(tables)
 
     @classmethod
     def load_from_disk(cls, dataset_dict_path: str | os.PathLike[str], keep_in_memory: bool | None = None) -> Self:

@@ -54,7 +54,7 @@ def no_columns(rows: int) -> pa.Table:
     return pa.table({"": pa.nulls(rows)}).drop_columns("")
 
 
-def _is_pil(value: Any) -> bool:
+def is_pil(value: Any) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
@@ -67,7 +67,7 @@ def _as_numpy(value: Any) -> Any:
 def _image(value: Any) -> dict[str, Any]:
     from feedline.datasets.images import pil_image
 
-    image, file = value if _is_pil(value) else pil_image(_as_numpy(value)), io.BytesIO()
+    image, file = value if is_pil(value) else pil_image(_as_numpy(value)), io.BytesIO()
     # Always without loss. The file that an image was opened from may no longer be what it holds.
     options = {"compress_level": 1} if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else None
     image.save(file, "TIFF" if options is None else "PNG", **options or {})
@@ -119,7 +119,7 @@ def _encode(values: Any, hint: Any, where: str, first_row: int) -> tuple[Any, An
         return _encode(parts[0] if len(parts) == 1 else pa.chunked_array(parts), hint, where, first_row)
     values = values if type(values) is list else list(values)
     first = next((value for value in values if value is not None), None)
-    if _is_pil(first) or isinstance(hint, Image | Audio):
+    if is_pil(first) or isinstance(hint, Image | Audio):
         feature = hint if isinstance(hint, Image | Audio) else Image()
         return pa.array([_media(value, feature) for value in values], MEDIA), feature
     inner = _sample(values)
@@ -207,13 +207,30 @@ def _as_before(values: Any, before: Any, where: str, first_row: int) -> tuple[An
     """A column keeps the feature that it had, if its new values are of the same kind and fit."""
     first = next((value for value in values if value is not None), None) if isinstance(before, Image | Audio) else None
     still_media = (
-        first is None or _is_pil(first) or (isinstance(first, Mapping) and {"array", "bytes", "path"} & set(first))
+        first is None or is_pil(first) or (isinstance(first, Mapping) and {"array", "bytes", "path"} & set(first))
     )
     array, feature = _encode(values, before if still_media else None, where, first_row)
     if before is not None and (array.null_count == len(array) or _kinds(array.type) == _kinds(storage_type(before))):
         with contextlib.suppress(ValueError):
             return cast_column(array, before, where), before
     return array, feature
+
+
+def check_columns(columns: Mapping[str, Any], origin: str) -> int:
+    """Their common length."""
+    for name, values in columns.items():
+        if (
+            isinstance(values, str | bytes | Mapping)
+            or not hasattr(values, "__len__")
+            or getattr(values, "ndim", 1) == 0
+        ):
+            raise TypeError(
+                f"The column {name!r} of {origin} must be a list with an item for each row, not {values!r:.60}"
+            )
+    lengths = {name: len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The columns of {origin} differ in length: {lengths}")
+    return max(lengths.values(), default=0)
 
 
 def encode_columns(
@@ -225,22 +242,15 @@ def encode_columns(
 ) -> Block:
     """`features` are binding. `before` are those that the columns had, which they keep where they can."""
     arrays, found = {}, {}
+    check_columns(columns, origin)
     for name, values in columns.items():
         where = f"column {name!r} of {origin}"
-        if (
-            isinstance(values, str | bytes | Mapping)
-            or not hasattr(values, "__len__")
-            or getattr(values, "ndim", 1) == 0
-        ):
-            raise TypeError(f"The {where} must be a list or an array with one item for each row, not {values!r:.60}")
         if features is not None and name in features:
             found[name] = features[name]
             arrays[name] = cast_column(_encode(values, found[name], where, first_row)[0], found[name], where, first_row)
         else:
             array, found[name] = _as_before(values, (before or {}).get(name), where, first_row)
             arrays[name] = array if array.type == storage_type(found[name]) else cast_column(array, found[name], where)
-    if len({len(array) for array in arrays.values()}) > 1:
-        raise ValueError(f"The columns of {origin} differ in length: { {name: len(a) for name, a in arrays.items()} }")
     return Block(pa.table(arrays), Features(found), origin, first_row)
 
 

@@ -195,6 +195,11 @@ class Opaque:
     stored: Any
 
 
+@dataclass(frozen=True)
+class Objects:
+    """In a stream: whatever user code has made, kept as it is."""
+
+
 def _normalised(feature: Any) -> Any:
     if isinstance(feature, Mapping):
         return {name: _normalised(inner) for name, inner in feature.items()}

@@ -18,6 +18,7 @@ from feedline.core.batch import Batch, Column, Record, Rows, merge
 from feedline.core.errors import missing_extra
 from feedline.core.ragged import columnar, lists
 from feedline.datasets.casting import list_parts
+from feedline.datasets.encoding import encode_columns, is_pil
 from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, contains
 from feedline.storage.types import is_list, is_number
 
@@ -114,6 +115,8 @@ class Formatter:
         return merge([self.batch(array, feature, name) for array in arrays], [np.arange(*edge) for edge in edges])
 
     def batch(self, array: pa.Array, feature: Any, name: str) -> Batch:
+        if type(array) is list:
+            return Rows(array) if self.type is None else self._objects(array, name)
         if is_number(array.type) or pa.types.is_boolean(array.type):
             return self._numbers(array, name)
         if self.type is None and not is_media(feature):
@@ -146,6 +149,20 @@ class Formatter:
         if self.type is None and not is_media(feature):
             return array[row].as_py()
         return self.batch(array.slice(row, 1), feature, name).rows()[0]
+
+    def _objects(self, cells: list[Any], name: str) -> Batch:
+        """What user code has made in a stream. Tensors and images need not go through Arrow, and others cannot."""
+        if all(isinstance(cell, torch.Tensor) for cell in cells):
+            return Rows(cells if self.type == "torch" else [cell.numpy(force=True) for cell in cells])
+        if all(map(is_pil, cells)):
+            from feedline.datasets.images import as_arrays
+
+            return as_arrays(cells, self.form, self.channels_last)
+        try:
+            table, features, *_ = encode_columns({name: cells})
+        except (TypeError, ValueError):
+            return Rows(cells)
+        return self.column(table[name].chunks, features[name], name)
 
     def _others(self, array: pa.Array) -> Batch:
         if pa.types.is_null(array.type) and len(array) == 0:  # The items of lists that are all empty.

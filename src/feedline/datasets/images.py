@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,14 @@ def _arrange(planes: np.ndarray, form: str, channels_last: bool) -> np.ndarray:
     )
 
 
+def _rows(each: Iterable[np.ndarray], form: Any, channels_last: bool) -> Batch:
+    return Rows([Column(_arrange(planes[None], form, channels_last), form).rows()[0] for planes in each])
+
+
+def as_arrays(images: Iterable[Pillow.Image], form: Any, channels_last: bool) -> Batch:
+    return _rows(map(_planes, images), form, channels_last)
+
+
 def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: bool, column: str) -> Batch:
     """PIL images, or arrays with the channels and type that each file has."""
     encoded, name = contents(array), functools.partial(describe_cell, array, column)
@@ -99,20 +108,15 @@ def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: boo
                 images.append(_open(data, feature.mode))
             except Exception as error:
                 raise locate(error, name(number))
-        if form == "python":
-            return Rows(images)
-        each = list(map(_planes, images))
-    else:
-        steps = (Step(ops.GREY),) if feature.mode == "L" else ()
-        canvas = Canvas(
-            Program("bytes", max(filter(None, channels)), steps=steps), RandomKey(0, range(len(encoded))), name
-        )
-        _paint(canvas, 0, encoded)
-        planes = [canvas.program.channels] * len(encoded) if feature.mode else canvas.views["planes"].tolist()
-        if not canvas.odd and len(set(planes)) == 1:
-            return Column(_arrange(np.ascontiguousarray(canvas.out[:, : planes[0]]), form, channels_last), form)
-        each = [canvas.odd.get(number, row)[: planes[number]] for number, row in enumerate(canvas.out)]
-    return Rows([Column(_arrange(image[None], form, channels_last), form).rows()[0] for image in each])
+        return Rows(images) if form == "python" else as_arrays(images, form, channels_last)
+    steps = (Step(ops.GREY),) if feature.mode == "L" else ()
+    canvas = Canvas(Program("bytes", max(filter(None, channels)), steps=steps), RandomKey(0, range(len(encoded))), name)
+    _paint(canvas, 0, encoded)
+    planes = [canvas.program.channels] * len(encoded) if feature.mode else canvas.views["planes"].tolist()
+    if not canvas.odd and len(set(planes)) == 1:
+        return Column(_arrange(np.ascontiguousarray(canvas.out[:, : planes[0]]), form, channels_last), form)
+    each = [canvas.odd.get(number, row)[: planes[number]] for number, row in enumerate(canvas.out)]
+    return _rows(each, form, channels_last)
 
 
 class TableImages(Images):

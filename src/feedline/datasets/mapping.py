@@ -59,7 +59,7 @@ def data_key(table: Table) -> str:
 
 @dataclass
 class _Worker:
-    """The global generators are seeded for each task, so a function that draws gives the same on any number of workers."""
+    """The global generators are seeded for each task, so draws are the same on any number of workers."""
 
     source: TableSource
     call: Call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,8 @@ import pyarrow as pa
 from feedline.datasets.casting import list_parts, make_lists, null_mask
 from feedline.datasets.features import MEDIA, Audio, Image, List
 from feedline.datasets.formatting import is_media
-from feedline.storage.files import read_bytes
+from feedline.execution.read_ahead import map_ahead
+from feedline.storage.files import DataFile
 
 
 def contents(array: pa.Array) -> list[bytes]:
@@ -21,7 +23,7 @@ def contents(array: pa.Array) -> list[bytes]:
         return embedded
     paths = array.field("path").to_pylist()
     return [
-        data if data is not None else read_bytes(path) if path else b""
+        data if data is not None else Path(path).read_bytes() if path else b""
         for data, path in zip(embedded, paths, strict=True)
     ]
 
@@ -31,27 +33,32 @@ def describe_cell(array: pa.Array, column: str, number: int, row: int | None = N
     return f"in {path or ('a file' if row is None else f'row {row}')} of the column {column!r}"
 
 
-def embed(array: pa.Array, feature: Any) -> pa.Array:
-    """With the bytes of every file inside, and paths cut to their names, so that the data can be moved."""
+def embed(array: pa.Array, feature: Any, files: Mapping[str, DataFile] | None = None) -> pa.Array:
+    """With the bytes of every file inside, and paths cut to their names, so that the data can be moved.
+
+    `files` are those that cannot simply be opened by their paths.
+    """
     if not is_media(feature):
         return array
     if isinstance(feature, List):
         offsets, values = list_parts(array)
-        return make_lists(offsets, embed(values, feature.feature), feature, null_mask(array))
+        return make_lists(offsets, embed(values, feature.feature, files), feature, null_mask(array))
     children = array.flatten()
     if isinstance(feature, Mapping):
         return pa.StructArray.from_arrays(
-            list(map(embed, children, feature.values())), list(feature), mask=null_mask(array)
+            [embed(child, inner, files) for child, inner in zip(children, feature.values(), strict=True)],
+            list(feature),
+            mask=null_mask(array),
         )
     data, paths = children[0], children[1].to_pylist()
     if data.null_count > array.null_count:
-        data = pa.array(
-            [
-                cell if cell is not None or not path else read_bytes(path)
-                for cell, path in zip(data.to_pylist(), paths, strict=True)
-            ],
-            pa.binary(),
-        )
+
+        def content(cell: tuple[bytes | None, str | None]) -> bytes | None:
+            data, path = cell
+            return data if data is not None or not path else ((files or {}).get(path) or DataFile(path)).read()
+
+        cells = zip(data.to_pylist(), paths, strict=True)
+        data = pa.array(list(map_ahead(content, cells, 8) if files else map(content, cells)), pa.binary())
     names = pa.array([path and os.path.basename(path) for path in paths], pa.string())
     return pa.StructArray.from_arrays([data, names], MEDIA.names, mask=null_mask(array))
 

@@ -13,14 +13,12 @@ import pyarrow as pa
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import MEDIA, Audio, ClassLabel, Features, Image, List
+from feedline.datasets.media import embed
 from feedline.datasets.reading import BUILDERS, read_files
 from feedline.datasets.table import Table
-from feedline.storage.files import DataFile
+from feedline.storage.files import AUDIO, IMAGES, DataFile
 
-EXTENSIONS = {
-    "imagefolder": {".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"},
-    "audiofolder": {".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif"},
-}
+EXTENSIONS = {"imagefolder": IMAGES, "audiofolder": AUDIO}
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BLOCK_FILES = 256
 
@@ -30,12 +28,7 @@ def is_metadata(file: DataFile) -> bool:
 
 
 def _cell(file: DataFile) -> dict[str, Any]:
-    """A file in an archive is copied out, since it has no path of its own."""
-    return (
-        {"bytes": None, "path": file.path}
-        if file.is_plain
-        else {"bytes": file.read(), "path": os.path.basename(str(file))}
-    )
+    return {"bytes": None, "path": str(file)}
 
 
 @dataclass
@@ -66,16 +59,11 @@ class MediaFolder:
 
     def _labelled(self, files: Sequence[DataFile], classes: ClassLabel | None) -> Iterator[Block]:
         name, feature = self.column
-        step = len(files) if all(file.is_plain for file in files) else _BLOCK_FILES
-        for start in range(0, len(files), step):
-            part = files[start : start + step]
-            columns, features = {name: pa.array(list(map(_cell, part)), MEDIA)}, Features({name: feature})
-            if classes is not None:
-                columns["label"] = pa.array(
-                    classes.str2int(os.path.basename(os.path.dirname(str(file))) for file in part)
-                )
-                features["label"] = classes
-            yield Block(pa.table(columns), features)
+        columns, features = {name: pa.array(list(map(_cell, files)), MEDIA)}, Features({name: feature})
+        if classes is not None:
+            columns["label"] = pa.array(classes.str2int(os.path.basename(os.path.dirname(str(f))) for f in files))
+            features["label"] = classes
+        yield Block(pa.table(columns), features)
 
     def _described(self, metadata: DataFile, files: Mapping[str, DataFile]) -> Iterator[Block]:
         table = read_files(BUILDERS[metadata.extension], [metadata], {}, None, in_memory=True)
@@ -88,12 +76,14 @@ class MediaFolder:
         def find(name: Any) -> Any:
             if not isinstance(name, str):
                 return name and list(map(find, name))
-            path = posixpath.normpath(posixpath.join(os.path.dirname(str(metadata)), name.strip().replace("\\", "/")))
+            relative = posixpath.normpath(name.strip().replace("\\", "/"))
+            path = posixpath.join(os.path.dirname(str(metadata)), relative)
+            path = path if path in files else posixpath.normpath(path)
             if path not in files:
                 raise FileNotFoundError(f"{metadata} names {name!r}, which is not among the files of its split.")
             return _cell(files[path])
 
-        for rows in table.spans(None if metadata.is_plain else _BLOCK_FILES):
+        for rows in table.spans():
             columns, features = {}, Features()
             for name, column in zip(table.views, table.arrow(rows).columns, strict=True):
                 feature = table.features[name]
@@ -107,7 +97,8 @@ class MediaFolder:
                 columns[name], features[name] = column, feature
             yield Block(pa.table(columns), features, str(metadata), rows.start)
 
-    def read(self, files: Sequence[DataFile], classes: ClassLabel | None, **caching: Any) -> Table:
+    def read(self, files: Sequence[DataFile], classes: ClassLabel | None, linked: bool, **caching: Any) -> Table:
+        """Files that are distant or in an archive are copied into the table, unless it is to stay `linked` to them."""
         media = self.media(files)
         if not media:
             raise FileNotFoundError(
@@ -122,9 +113,18 @@ class MediaFolder:
             for metadata in described:
                 yield from self._described(metadata, by_name)
 
-        # A list of paths is quicker to make than to check, but what comes out of an archive is worth keeping.
-        copied = sorted({file.path for file in media if not file.is_plain})
-        versions = [DataFile(path).version() for path in copied] + [file.version() for file in described]
-        key = [repr(self), classes and classes.names, list(by_name), versions] if copied else None
-        caching["in_memory"] = caching.get("in_memory") or not copied
-        return materialise(lambda: Build(blocks()), key, **caching)[0]
+        table = materialise(lambda: Build(blocks()), None, in_memory=True)[0]
+        if linked or all(file.is_plain for file in media):
+            return table
+
+        def embedded() -> Iterator[Block]:
+            for rows in table.spans(_BLOCK_FILES):
+                columns = {
+                    n: embed(v.column(rows).combine_chunks(), table.features[n], by_name)
+                    for n, v in table.views.items()
+                }
+                yield Block(pa.table(columns), table.features)
+
+        return materialise(
+            lambda: Build(embedded()), [table.fingerprint(), [file.version() for file in media]], **caching
+        )[0]

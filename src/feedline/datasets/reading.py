@@ -20,6 +20,7 @@ from feedline.storage.json import JsonReader
 from feedline.storage.parquet import ParquetReader
 from feedline.storage.text import TextReader
 from feedline.storage.types import is_text
+from feedline.storage.webdataset import WebDatasetReader
 
 READERS: dict[str, Any] = {
     "parquet": ParquetReader,
@@ -27,8 +28,16 @@ READERS: dict[str, Any] = {
     "csv": CsvReader,
     "json": JsonReader,
     "text": TextReader,
+    "webdataset": WebDatasetReader,
 }
-BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
+BUILDERS = {
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "text",
+    ".tar": "webdataset",
+}
 BUILDERS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
 
 

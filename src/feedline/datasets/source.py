@@ -16,7 +16,7 @@ from feedline.core.ragged import columnar
 from feedline.datasets import table as tables
 from feedline.datasets.features import Image
 from feedline.datasets.formatting import Format, Formatter, is_media, to_pandas
-from feedline.datasets.table import Table, as_array
+from feedline.datasets.table import InMemory, Table, View, as_array
 
 _PROBES = 16  # Rows that go into a table's identity.
 _PYTHON = Formatter()
@@ -72,7 +72,10 @@ class TableSource:
             return None
         from feedline.datasets.images import TableImages
 
-        return TableImages(self.table.views[name], name, feature, self.by_column[name], planning or Planning())
+        view = self.table.views[name]
+        if not isinstance(view, View):  # A piece of a stream.
+            view = View.of([InMemory(self.table.only([name]).arrow(range(len(self.table))))], name)
+        return TableImages(view, name, feature, self.by_column[name], planning or Planning())
 
     def __len__(self) -> int:
         return len(self.table)

@@ -1,18 +1,45 @@
-"""Run an iterator a step ahead, on a thread."""
+"""Reading ahead on threads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_END: Any = object()
 
 
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    end: Any = object()
-    with ThreadPoolExecutor(1, "feedline") as pool:
-        coming = pool.submit(next, items, end)
-        while (item := coming.result()) is not end:
-            coming = pool.submit(next, items, end)
-            yield item
+class read_ahead(Iterator[T]):
+    """Runs an iterator one step ahead, starting now. Its thread ends when it is used up or dropped."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items, self._pool = items, ThreadPoolExecutor(1, "feedline")
+        self._coming = self._pool.submit(next, items, _END)
+
+    def __next__(self) -> T:
+        item = self._coming.result()
+        if item is _END:
+            self._pool.shutdown(wait=False)
+            raise StopIteration
+        self._coming = self._pool.submit(next, self._items, _END)
+        return item
+
+
+def map_ahead(
+    function: Callable[[Any], T], items: Iterable[Any], threads: int, weight: Callable[[Any], float] | None = None
+) -> Iterator[T]:
+    """`map`, with up to `threads` calls under way, or fewer if their weights add up to 1."""
+    pool, running, load = ThreadPoolExecutor(threads, "feedline"), deque[tuple[Future[T], float]](), 0.0
+    try:
+        for item in items:
+            running.append((pool.submit(function, item), weight(item) if weight else 0))
+            load += running[-1][1]
+            while len(running) > threads or (load > 1 and len(running) > 1):
+                load -= running[0][1]
+                yield running.popleft()[0].result()
+        while running:
+            yield running.popleft()[0].result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -25,6 +25,11 @@ def names(transforms: Iterable[Any]) -> str:
     return ", ".join(getattr(step, "__name__", type(step).__name__) for step in transforms)
 
 
+def fuses_whole(transform: Any) -> bool:
+    transforms = flatten(transform)
+    return fuse(tuple(map(read, transforms)), "pil", 3).length == len(transforms)
+
+
 class Images(ABC):
     """The first transform is given a `kind` of image with `channels` channels.
 

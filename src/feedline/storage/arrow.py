@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from feedline.storage.files import DataFile
+from feedline.storage.text import numbered
 
 _MAGIC = b"ARROW1"
 _END = b"\xff\xff\xff\xff\0\0\0\0"
@@ -52,6 +53,9 @@ class _Tail:
 
 @dataclass
 class ArrowReader:
+    def resume(self, file: DataFile, start: int | None) -> Iterator[tuple[pa.Table, int]]:
+        return numbered(self.blocks(file), start)
+
     def blocks(self, file: DataFile) -> Iterator[pa.Table]:
         as_file = file.read(len(_MAGIC)) == _MAGIC
         with file.open() as stream:

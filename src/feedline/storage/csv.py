@@ -14,7 +14,10 @@ from pyarrow import csv as arrow_csv
 from feedline.storage.csv_layout import Layout, sniff
 from feedline.storage.csv_types import Kind, number_with_comma, parse
 from feedline.storage.files import DataFile
-from feedline.storage.text import BLOCK_BYTES, SAMPLE_BYTES
+from feedline.storage.text import SAMPLE_BYTES, numbered
+from feedline.storage.types import first_failure
+
+BLOCK_BYTES = 8 << 20
 
 
 class ReadAgain(Exception):
@@ -89,6 +92,9 @@ class CsvReader:
     _kinds: dict[str, Kind] = field(default_factory=dict, init=False, repr=False)
     _worded: set[str] = field(default_factory=set, init=False, repr=False)  # EMPTY columns with words such as NA.
     _commas: set[DataFile] = field(default_factory=set, init=False, repr=False)  # Files with decimal commas.
+    _settled: bool = field(default=False, init=False, repr=False)  # No column may change its kind any more.
+    _streams: bool = field(default=False, init=False, repr=False)
+    _rows: int = field(default=0, init=False, repr=False)
     _void: bool = field(default=False, init=False, repr=False)
 
     def _layout(self, file: DataFile) -> Layout:
@@ -124,8 +130,18 @@ class CsvReader:
             columns = {name: c for name, c in columns.items() if name not in trailing or c.null_count < len(c)}
             self._look_for_commas(columns, file, layout)
             table = pa.table({name: self._typed(name, column, file, layout) for name, column in columns.items()})
-            if not self._void:
+            self._rows += len(table)
+            if self._streams or not self._void:
                 yield table
+
+    def resume(self, file: DataFile, start: int | None) -> Iterator[tuple[pa.Table, int]]:
+        self._streams, self._rows = True, 0
+        return numbered(self.blocks(file), start)
+
+    def settle(self) -> None:
+        """For a stream: the columns stay what the blocks so far have made them."""
+        self._kinds |= {name: Kind.TEXT for name in self._worded if self._kinds[name] is Kind.EMPTY}
+        self._settled = True
 
     def _look_for_commas(self, columns: dict[str, pa.Array], file: DataFile, layout: Layout) -> None:
         if self.decimal or self.thousands or file in self._commas:
@@ -160,6 +176,12 @@ class CsvReader:
         before = Kind.TEXT if name in self.text_columns else self._kinds.get(name, Kind.EMPTY)
         marks = (",", ".") if file in self._commas else (self.decimal or ".", self.thousands)
         kind, values = next((k, v) for k in Kind if k >= before and (v := parse(cells, k, *marks)) is not None)
+        if self._settled and before not in (kind, Kind.EMPTY):
+            row = first_failure(len(cells), lambda rows: len(parse(cells[:rows], before, *marks)))  # type: ignore[arg-type]
+            raise ValueError(
+                f"Row {self._rows + row + 1} in column {name!r} of {file} is {cells[row].as_py()!r}, but the stream's "
+                f"first rows have made that column {before.name.lower()}. To choose its type, pass features=."
+            )
         if kind is Kind.EMPTY and cells.null_count < len(cells):
             self._worded.add(name)
         self._void |= kind != before and (before is not Kind.EMPTY or (kind is Kind.TEXT and name in self._worded))

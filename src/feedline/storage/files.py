@@ -1,9 +1,10 @@
-"""Data files: finding them, and opening them through any compression."""
+"""A data file, local or distant, and opening it through any compression."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
+import functools
+import hashlib
 import lzma
 import os
 import zipfile
@@ -13,15 +14,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline.storage.folders import files_under, is_litter
+from feedline.storage.remote import Remote, RemoteFile
 
+IMAGES = frozenset({".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"})
+AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif"})
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_PROBES = 4
+
+
+@functools.lru_cache(maxsize=8)
+def _archive(file: DataFile, version: Any, owner: int) -> zipfile.ZipFile:
+    """Kept open, since listing a large one again for each member would take quadratic time."""
+    return zipfile.ZipFile(file.path if file.remote is None else RemoteFile(file.remote))
 
 
 @dataclass(frozen=True)
 class DataFile:
-    path: str
+    path: str  # For a distant file, its URL without any credentials.
     member: str | None = None  # Of a zip archive.
+    remote: Remote | None = None
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.path}/{self.member}"
@@ -37,72 +48,60 @@ class DataFile:
         return os.path.splitext(os.path.splitext(name)[0] if self.codec else name)[1]
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the content can be mapped into memory as it is."""
+    def seeks(self) -> bool:
         return self.member is None and self.codec is None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether anyone can open its path and find the content."""
+        return self.seeks and self.remote is None
+
     def version(self) -> tuple[Any, ...]:
-        """Changes when the file does."""
+        """Changes when the file does. URLs that differ only in their query are different files."""
+        if self.remote is not None:
+            address = "" if self.remote.pinned else hashlib.sha256(self.remote.url.encode()).hexdigest()
+            return str(self), address, self.remote.size, self.remote.tag
         status = os.stat(self.path)
         return str(self), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def content_tag(self, budget: int) -> Any:
+        """The same for a copy on another machine. A local file larger than `budget` is sampled."""
+        if self.remote is not None:
+            return self.remote.size, self.remote.tag
+        size, state, piece = os.path.getsize(self.path), hashlib.sha256(), budget // _PROBES
+        with open(self.path, "rb") as file:
+            for probe in range(_PROBES) if size > budget else [0]:
+                file.seek((size - piece) * probe // (_PROBES - 1))
+                state.update(file.read(piece if size > budget else size))
+        return size, state.hexdigest()
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[Any]:
-        """The content, as a binary file. Errors in reading it name the file."""
+    def open(self, start: int = 0) -> Iterator[Any]:
+        """The content from byte `start`, as a binary file. Errors in reading it name the file."""
         try:
             with contextlib.ExitStack() as stack:
                 file: Any
-                if self.member is None:
-                    file = stack.enter_context(pa.OSFile(self.path))
+                if self.member is not None:
+                    whole = DataFile(self.path, remote=self.remote)
+                    file = stack.enter_context(_archive(whole, whole.version(), os.getpid()).open(self.member))
                 else:
-                    file = stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
+                    file = stack.enter_context(pa.OSFile(self.path) if self.remote is None else RemoteFile(self.remote))
                 if self.codec == "xz":
                     file = stack.enter_context(lzma.open(file))
                 elif self.codec is not None:
                     file = stack.enter_context(pa.input_stream(file, compression=self.codec))
+                if self.seeks:
+                    file.seek(start)
+                while start and not self.seeks and (passed := len(file.read(min(start, 1 << 22)))):
+                    start -= passed
                 yield file
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError, ConnectionError):
             raise
         except (OSError, EOFError, UnicodeError, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
             raise ValueError(f"Cannot read {self}: {error}") from error
 
     def read(self, size: int | None = None) -> bytes:
         with self.open() as file:
+            if isinstance(file, RemoteFile) and self.remote is not None:
+                return file.fetch(0, self.remote.size if size is None else size)
             return file.read() if size is None else file.read(size)
-
-
-def read_bytes(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def _expand(path: str) -> list[DataFile]:
-    if not path.lower().endswith(".zip"):
-        return [DataFile(path)]
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = sorted(info.filename for info in archive.infolist() if not info.is_dir())
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
-    return [DataFile(path, name) for name in names if not any(map(is_litter, name.split("/")))]
-
-
-def find_files(pattern: str | os.PathLike[str], base: str = "") -> list[DataFile]:
-    """The files that a path, a folder or a glob pattern names, in order. A zip archive stands for its members."""
-    pattern = os.path.expanduser(pattern)
-    path = os.path.abspath(os.path.join(base, pattern))
-    if os.path.isdir(path):
-        paths = list(files_under(path))
-    elif os.path.exists(path):
-        paths = [path]
-    else:
-        matches = sorted(glob.glob(pattern, root_dir=base or None, recursive=True))
-        matches = [
-            name for name in matches if not any(is_litter(part) and part not in pattern for part in name.split("/"))
-        ]
-        paths = [full for name in matches if os.path.isfile(full := os.path.abspath(os.path.join(base, name)))]
-    if not paths:
-        folder = os.path.dirname(path)
-        there = f" {folder} holds {sorted(os.listdir(folder))[:20]}." if os.path.isdir(folder) else ""
-        raise FileNotFoundError(f"No file matches {path}.{there}")
-    return [file for path in paths for file in _expand(path)]

@@ -18,7 +18,7 @@ from pyarrow import compute as pc
 from pyarrow import json as arrow_json
 
 from feedline.storage.files import DataFile
-from feedline.storage.text import line_blocks
+from feedline.storage.text import Mark, line_blocks, numbered
 from feedline.storage.types import array_of, leaves, map_leaves
 
 _RECORDS = 50_000  # In one block of a document.
@@ -65,14 +65,19 @@ class JsonReader:
     encoding: str | None = None
 
     def blocks(self, file: DataFile) -> Iterator[pa.Table]:
-        blocks = line_blocks(file, self.encoding)
-        first = next(blocks, b"")
-        opening = re.match(rb"\s*([^\r\n]*)", first)[1].strip()  # type: ignore[index]
-        if self.field is not None or not (opening.startswith(b"{") and opening.endswith(b"}")):
-            yield from self._document(b"".join([first, *blocks]), file)
+        return (table for table, _ in self.resume(file, None))
+
+    def resume(self, file: DataFile, start: Any) -> Iterator[tuple[pa.Table, Any]]:
+        """A block of lines is named by the rows before it and its mark, and a block of a document by its number."""
+        rows, *mark = start if isinstance(start, list) else (0, self.encoding)
+        blocks = line_blocks(file, Mark(*mark))
+        first = list(itertools.islice(blocks, 1))
+        opening = re.match(rb"\s*([^\r\n]*)", first[0][0] if first else b"")[1].strip()  # type: ignore[index]
+        if not rows and (self.field is not None or not (opening.startswith(b"{") and opening.endswith(b"}"))):
+            yield from numbered(self._document(b"".join(block for block, _ in [*first, *blocks]), file), start)
             return
-        rows, lines, names, strings = 0, 0, list[str](), pa.schema([])
-        for block in itertools.chain([first], blocks):
+        names, strings = list[str](), pa.schema([])
+        for block, place in itertools.chain(first, blocks):
             table = self._parse(block, strings)
             if table is not None:
                 names += [name for name in table.column_names if name not in names]
@@ -85,11 +90,11 @@ class JsonReader:
                     strings = pa.schema(dict(zip(strings.names, strings.types, strict=True)) | dict(dated))
                     table = self._parse(block, strings)
             if table is None:
-                table = _table(self._values(block, file, lines), file, rows)
+                table = _table(self._values(block, file, place.lines), file, rows)
             else:
                 table = table.select([name for name in names if name in table.column_names])
-            rows, lines = rows + len(table), lines + block.count(b"\n")
-            yield table
+            yield table, [rows, *place]
+            rows += len(table)
 
     def _parse(self, block: bytes, strings: pa.Schema) -> pa.Table | None:
         if _too_deep(block):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import charset_normalizer
+import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.storage.files import DataFile
 
 SAMPLE_BYTES = 1 << 20
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 4 << 20
 LONGEST_LINE = 1 << 30
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -32,26 +35,46 @@ def detect_encoding(sample: bytes, name: object) -> str:
     return "utf_8" if "utf_8" in match.could_be_from_charset else match.encoding
 
 
-def line_blocks(file: DataFile, encoding: str | None) -> Iterator[bytes]:
-    """The file as UTF-8 without a byte order mark, in blocks that end where lines do."""
-    with file.open() as stream:
-        data = stream.read(BLOCK_BYTES)
-        codec = codecs.lookup(encoding or detect_encoding(data[:SAMPLE_BYTES], file))
+class Mark(NamedTuple):
+    """Where a block of lines starts."""
+
+    encoding: str | None
+    offset: int = 0  # In the file as UTF-8.
+    lines: int = 0
+
+
+def _as_utf8(file: DataFile, start: Mark) -> Iterator[tuple[bytes, str]]:
+    direct = start.encoding is not None and codecs.lookup(start.encoding).name == "utf-8"
+    with file.open(start.offset if direct else 0) as stream:
+        data, unwanted = stream.read(BLOCK_BYTES), 0 if direct else start.offset
+        codec = codecs.lookup(start.encoding or detect_encoding(data[:SAMPLE_BYTES], file))
         decoder = None if codec.name == "utf-8" else codec.incrementaldecoder()
-        pieces, first = list[bytes](), True
         while data:
             data = data if decoder is None else decoder.decode(data).encode()
-            data, first = data.removeprefix(codecs.BOM_UTF8) if first else data, False
-            end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-            if end:
-                yield b"".join([*pieces, memoryview(data)[:end]])
-                pieces = []
-            pieces.append(data[end:])
-            if len(pieces) * BLOCK_BYTES > LONGEST_LINE:
-                raise ValueError(f"{file} has a line of more than {LONGEST_LINE >> 20} MB.")
-            data = stream.read(BLOCK_BYTES)
-        if rest := b"".join(pieces) + (decoder.decode(b"", True).encode() if decoder else b""):
-            yield rest
+            yield data[unwanted:], codec.name
+            data, unwanted = stream.read(BLOCK_BYTES), max(unwanted - len(data), 0)
+        yield decoder.decode(b"", True).encode() if decoder else b"", codec.name
+
+
+def line_blocks(file: DataFile, start: Mark) -> Iterator[tuple[bytes, Mark]]:
+    """The file as UTF-8 without a byte order mark, in blocks that end where lines do."""
+    pieces, (encoding, offset, lines) = list[bytes](), start
+    for data, encoding in _as_utf8(file, start):
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+        if end:
+            block, pieces = b"".join([*pieces, memoryview(data)[:end]]), []
+            yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
+            offset, lines = offset + len(block), lines + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
+        pieces.append(data[end:])
+        if sum(map(len, pieces)) > LONGEST_LINE:
+            raise ValueError(f"{file} has a line of more than {LONGEST_LINE >> 20} MB.")
+    if block := b"".join(pieces):
+        yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
+
+
+def numbered(blocks: Iterator[pa.Table], start: int | None) -> Iterator[tuple[pa.Table, int]]:
+    """For what can only be resumed by reading it again."""
+    return itertools.islice(zip(blocks, itertools.count(), strict=False), start, None)
 
 
 @dataclass
@@ -60,25 +83,33 @@ class TextReader:
     keep_linebreaks: bool = False
     sample_by: str = "line"
 
-    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
-        if self.sample_by not in ("line", "paragraph", "document"):
-            raise ValueError(f'sample_by must be "line", "paragraph" or "document", not {self.sample_by!r}.')
-        lines, held = 0, ""
-        for block in line_blocks(file, self.encoding):
-            block = re.sub(rb"\r\n?", b"\n", block) if b"\r" in block else block
+    def _texts(self, file: DataFile, start: Mark) -> Iterator[tuple[str, Mark]]:
+        for block, mark in line_blocks(file, start):
             try:
-                text = block.decode()
+                yield (re.sub(rb"\r\n?", b"\n", block) if b"\r" in block else block).decode(), mark
             except UnicodeDecodeError as error:
-                line = lines + block.count(b"\n", 0, error.start) + 1
+                line = mark.lines + error.object.count(b"\n", 0, error.start) + 1
                 raise ValueError(f"Line {line} of {file} is not UTF-8. Pass the file's encoding=.") from None
-            lines += block.count(b"\n")
-            if self.sample_by == "document":
-                held += text
-            elif self.sample_by == "paragraph":
-                *paragraphs, held = (held + text).split("\n\n")
-                yield pa.table({"text": pa.array([part for part in paragraphs if part], pa.string())})
-            elif self.keep_linebreaks:
-                yield pa.table({"text": re.findall(r"[^\n]*\n|[^\n]+", text)})
-            else:
-                yield pa.table({"text": pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values})
+
+    def _lines(self, text: str) -> pa.Table:
+        if self.keep_linebreaks:
+            return pa.table({"text": re.findall(r"[^\n]*\n|[^\n]+", text)})
+        return pa.table({"text": pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values})
+
+    def _passages(self, file: DataFile) -> Iterator[pa.Table]:
+        held = ""
+        for text, _ in self._texts(file, Mark(self.encoding)):
+            *paragraphs, held = (held + text).split("\n\n") if self.sample_by == "paragraph" else [held + text]
+            yield pa.table({"text": pa.array([part for part in paragraphs if part], pa.string())})
         yield pa.table({"text": pa.array([held] if held or self.sample_by == "document" else [], pa.string())})
+
+    def resume(self, file: DataFile, start: Any) -> Iterator[tuple[pa.Table, Any]]:
+        if self.sample_by in ("paragraph", "document"):
+            return numbered(self._passages(file), start)
+        if self.sample_by != "line":
+            raise ValueError(f'sample_by must be "line", "paragraph" or "document", not {self.sample_by!r}.')
+        return ((self._lines(text), list(mark)) for text, mark in self._texts(file, Mark(*start or [self.encoding])))
+
+    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
+        yield pa.table({"text": pa.array([], pa.string())})
+        yield from (table for table, _ in self.resume(file, None))

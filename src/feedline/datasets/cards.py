@@ -1,0 +1,79 @@
+"""The front matter of a dataset's README, which lists its configurations and their files."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from feedline.datasets.features import ClassLabel, LargeList, List, Value, to_json
+
+_FRONT = re.compile(r"\A\ufeff?\s*---\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+
+
+@dataclasses.dataclass
+class Card:
+    data: dict[str, Any]
+    body: str
+
+    @classmethod
+    def parse(cls, text: str) -> Card:
+        match = _FRONT.match(text)
+        try:
+            data = yaml.safe_load(match[1]) if match else None
+        except yaml.YAMLError as error:
+            raise ValueError(f"The front matter of README.md is not valid YAML: {error}") from None
+        return cls(data, text[match.end() :]) if match and isinstance(data, dict) else cls({}, text)
+
+    def __str__(self) -> str:
+        return f"---\n{yaml.safe_dump(self.data, sort_keys=False, allow_unicode=True)}---\n{self.body}"
+
+    def entries(self, key: str) -> dict[str, dict[str, Any]]:
+        """Those of `configs` or `dataset_info`, by the name of their configuration."""
+        listed = self.data.get(key) or []
+        entries = [entry for entry in ([listed] if isinstance(listed, dict) else listed) if isinstance(entry, dict)]
+        return {str(entry.get("config_name", "default")): entry for entry in entries}
+
+    def config(self, name: str | None, where: str) -> tuple[str, dict[str, Any]]:
+        """The one that is named, or else the default."""
+        configs = self.entries("configs") or {"default": {}}
+        marked = [key for key, entry in configs.items() if entry.get("default")]
+        chosen = name or next(iter(marked), "default" if len(configs) > 1 else next(iter(configs)))
+        if chosen not in configs:
+            problem = f"has no configuration {name!r}" if name else "needs the name of a configuration"
+            raise ValueError(f"{where} {problem}. It has {list(configs)}.")
+        return chosen, configs[chosen]
+
+
+def files_of(config: Mapping[str, Any]) -> Any:
+    """Its `data_files`, in the form that `load_dataset` takes."""
+    listed = config.get("data_files")
+    by_split = isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)
+    return {str(entry["split"]): entry["path"] for entry in listed or ()} if by_split else listed
+
+
+def _describe(feature: Any) -> dict[str, Any]:
+    if isinstance(feature, Mapping):
+        return {"struct": describe_features(feature)}
+    if isinstance(feature, List):
+        inner = _describe(feature.feature)
+        item = next(iter(inner.values())) if inner.keys() <= {"dtype", "struct"} else inner
+        return {"large_list" if isinstance(feature, LargeList) else "list": item} | (
+            {} if feature.length < 0 else {"length": feature.length}
+        )
+    if isinstance(feature, Value):
+        return {"dtype": feature.dtype}
+    if isinstance(feature, ClassLabel):
+        return {"dtype": {"class_label": {"names": {str(number): name for number, name in enumerate(feature.names)}}}}
+    settings: dict[str, Any] = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in to_json(feature).items()
+    }
+    kind = re.sub(r"(?<=[a-z\d])([A-Z])", r"_\1", settings.pop("_type")).lower()
+    return {"dtype": {kind: settings} if settings else kind}
+
+
+def describe_features(features: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"name": name, **_describe(feature)} for name, feature in features.items()]

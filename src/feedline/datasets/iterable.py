@@ -1,0 +1,409 @@
+"""The streaming dataset. Each verb adds a step to an immutable plan."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from feedline.core.batch import Batch
+from feedline.core.digest import digest
+from feedline.core.keys import RandomKey, derive, draw_seed
+from feedline.core.stream import Context, Reader
+from feedline.datasets.applying import Call, nothing
+from feedline.datasets.features import Features
+from feedline.datasets.formatting import Format, is_media
+from feedline.datasets.info import DatasetInfo
+from feedline.datasets.piece import Piece
+from feedline.datasets.shards import GeneratorShards, narrowed
+from feedline.datasets.source import TableSource
+from feedline.datasets.stream_steps import Filter, Map, Pack
+from feedline.streams.plan import Part, Plan, Shuffling
+from feedline.streams.source import Source
+from feedline.streams.steps import Apply, Change, Group, Repeat, Slice
+
+Names = str | Sequence[str]
+STATE_VERSION = 1
+_ITERATED_ROWS = 256
+
+
+def _positive(name: str, value: int, least: int = 1) -> int:
+    if operator.index(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def _add_cell(name: str, column: Sequence[Any], _: Any, index: int) -> dict[str, Any]:
+    return {name: column[index]}
+
+
+class IterableDataset(torch.utils.data.IterableDataset[Any]):
+    """Rows that are read as they are used. They come in the same order for any number of workers in our loader.
+
+    >>> stream = load_dataset("json", data_files="s3://bucket/*.jsonl", split="train", streaming=True)
+    >>> stream = stream.shuffle(seed=0).map(tokenize).pack(1024).with_format("torch")
+    """
+
+    moves_on = True  # Our loader advances the epoch.
+
+    def __init__(
+        self, plan: Plan, info: DatasetInfo | None = None, split: str | None = None, format: Format | None = None
+    ) -> None:
+        self.plan, self.info, self.split, self._format = plan, info or DatasetInfo(), split, format or Format()
+        self.ranks: tuple[int, int] | None = None  # Set by `split_dataset_by_node`.
+        self.entropy = 0
+        self._epoch = 0
+        self._shared_epoch: torch.Tensor | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._running: dict[str, Any] | None = None
+
+    @classmethod
+    def from_generator(
+        cls,
+        generator: Callable[..., Iterable[Any]],
+        features: Features | None = None,
+        gen_kwargs: dict[str, Any] | None = None,
+        split: str = "train",
+    ) -> Self:
+        """The lists in `gen_kwargs` are its shards."""
+        return cls(
+            Source.of(GeneratorShards(generator, gen_kwargs or {}, features and Features(features))), split=split
+        )
+
+    @classmethod
+    def joined(
+        cls, streams: Sequence[IterableDataset], plan: Plan, info: DatasetInfo | None, split: str | None
+    ) -> Self:
+        """For a `plan` that is made of these streams'. The format is kept if they all have the same."""
+        if len({stream.ranks for stream in streams}) > 1:
+            raise ValueError("Streams that are joined must all be split by node alike, or none of them.")
+        alike = all(stream._format == streams[0]._format for stream in streams)
+        dataset = cls(plan, info, split, streams[0]._format if alike else None)
+        dataset.ranks = streams[0].ranks
+        return dataset.with_plan(plan)
+
+    def with_plan(self, plan: Plan) -> Self:
+        dataset = copy.copy(self)
+        dataset.plan, dataset._shared_epoch, dataset._loaded, dataset._running = plan, None, None, None
+        for cached in ("_sample", "_identity"):
+            vars(dataset).pop(cached, None)
+        if not plan.seeded:
+            dataset.entropy = self.entropy or _fresh_entropy()
+            if dataset.ranks is not None:
+                raise ValueError(
+                    "A stream that is split by node needs a seed= for its shuffles and mixes, so that the ranks agree."
+                )
+        return dataset
+
+    # Looking at it
+
+    @functools.cached_property
+    def _sample(self) -> Piece | None:
+        """No rows, but the columns. None if only user code can tell what they are."""
+        for step in self.plan.walk():
+            mapped = isinstance(step, Apply) and isinstance(step.function, Map) and step.function.call.features is None
+            if mapped or (
+                isinstance(step, Source) and isinstance(step.shards, GeneratorShards) and not step.shards.features
+            ):
+                return None
+        piece = Reader(self.plan, Context(peeking=True)).read(1)
+        return None if piece is None or piece.has_objects else Piece({}, piece.features, 0)
+
+    @property
+    def features(self) -> Features | None:
+        """None after a `map` or a generator without `features=`."""
+        return None if self._sample is None else Features(self._sample.features).copy()
+
+    @property
+    def column_names(self) -> list[str] | None:
+        return None if self._sample is None else list(self._sample.features)
+
+    @property
+    def num_shards(self) -> int:
+        return self.plan.num_shards
+
+    n_shards = num_shards
+
+    def __repr__(self) -> str:
+        features = self.column_names or "Unknown"
+        return f"IterableDataset({{\n    features: {features},\n    num_shards: {self.num_shards}\n}})"
+
+    # Reading it
+
+    @property
+    def epoch(self) -> int:
+        if self._shared_epoch is None or torch.utils.data.get_worker_info() is None:
+            return self._epoch
+        return int(self._shared_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Shuffles differ from epoch to epoch. Our loader moves it on by itself."""
+        self._epoch = epoch
+        if self._shared_epoch is None:  # So that torch's persistent workers see it change.
+            self._shared_epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        self._shared_epoch.fill_(int(epoch))
+
+    def context(self, key: int, common: int, **more: Any) -> Context:
+        return Context(int(self.epoch), self.entropy, key, common if self.ranks is None else 0, **more)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self._format)
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        return digest([step.identity() for step in self.plan.walk()])
+
+    def identity(self) -> str:
+        """Of the files and the steps."""
+        return self._identity
+
+    def _place(self) -> list[Any]:
+        info = torch.utils.data.get_worker_info()
+        return [list(self.ranks or (0, 1)), [0, 1] if info is None else [info.id, info.num_workers]]
+
+    def _open(self) -> tuple[Reader, dict[str, Any]]:
+        (rank, _), (worker, workers) = self._place()
+        plan = self.plan if workers == 1 else self.plan.split(Part(worker, workers, of_ranks=False))
+        state, self._loaded = self._loaded, None
+        if state is None or state["epoch"] != self.epoch or state["key"] is None:
+            generated = any(isinstance(getattr(step, "shards", None), GeneratorShards) for step in plan.walk())
+            draws = generated or self._format.type == "custom" or any(step.work for step in plan.walk())
+            key, info = derive(draw_seed(), rank) if draws else 0, torch.utils.data.get_worker_info()
+            common = key if info is None else info.seed - info.id
+            state = {"epoch": int(self.epoch), "key": key, "common": common, "position": None, "rows": 0}
+        self._running = running = {name: state[name] for name in ("epoch", "key", "common", "position", "rows")}
+        return Reader(plan, self.context(running["key"], running["common"]), running["position"]), running
+
+    def _rows(self, reader: Reader, running: dict[str, Any]) -> Iterator[Any]:
+        reading = self.reading
+        while count := reader.available():
+            (cursor, skip), first = reader.position, running["rows"]
+            piece = reader.read(1 if reading.is_heavy(reader.at_hand) else min(count, _ITERATED_ROWS))
+            for done, row in enumerate(
+                reading.rows(piece, RandomKey(running["key"], range(first, first + len(piece)))), 1
+            ):
+                running["position"], running["rows"] = [cursor, skip + done], first + done
+                yield row
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows(*self._open())
+
+    def _batches(self, reader: Reader, running: dict[str, Any], size: int, drop_last: bool) -> Iterator[Any]:
+        while (piece := reader.read(size)) is not None and (len(piece) == size or not drop_last):
+            running["position"], running["rows"] = reader.position, running["rows"] + len(piece)
+            yield self.reading.source(piece).batch(range(len(piece)))
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        """Batches of columns."""
+        return self._batches(*self._open(), _positive("batch_size", batch_size), drop_last_batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
+        running = self._loaded or self._running or {"epoch": int(self.epoch), "key": None}
+        return copy.deepcopy(running) | {
+            "version": STATE_VERSION,
+            "data": self.identity(),
+            "place": self._place(),
+            "entropy": self.entropy,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The next iteration goes on from there, unless `set_epoch` chooses another epoch."""
+        if state_dict.get("version") != STATE_VERSION:
+            raise ValueError("This state was not saved by a feedline stream of this version.")
+        if state_dict["data"] != self.identity():
+            raise ValueError("This state was saved on other data: a file has changed, or the stream has other steps.")
+        if state_dict["place"] != self._place():
+            raise ValueError(
+                f"This state belongs to [rank, ranks] and [worker, workers] {state_dict['place']}, not "
+                f"{self._place()}. feedline.DataLoader resumes on any number of workers, and a shuffled Parquet "
+                "stream on any number of ranks."
+            )
+        self._loaded, self.entropy = copy.deepcopy(dict(state_dict)), state_dict["entropy"]
+        if state_dict["epoch"] > self.epoch:
+            self.set_epoch(state_dict["epoch"])
+
+    # Picking rows
+
+    def shuffle(
+        self,
+        seed: int | None = None,
+        generator: np.random.Generator | None = None,
+        buffer_size: int = 1000,
+        max_buffer_input_shards: int = 10,
+    ) -> Self:
+        """Permute the blocks or shards, then the rows in windows of at least `buffer_size`, anew in each epoch."""
+        if seed is None and generator is not None:
+            seed = int(copy.deepcopy(generator).integers(2**62))
+        seed = None if seed is None else operator.index(seed)
+        shuffling = Shuffling(
+            seed, _positive("buffer_size", buffer_size), _positive("max_buffer_input_shards", max_buffer_input_shards)
+        )
+        return self.with_plan(self.plan.shuffled(shuffling))
+
+    def take(self, n: int) -> Self:
+        return self.with_plan(Slice(self.plan, 0, _positive("n", n, 0)))
+
+    def skip(self, n: int) -> Self:
+        return self.with_plan(Slice(self.plan, _positive("n", n, 0), None))
+
+    def shard(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
+        """A share of the whole shards."""
+        if not 0 <= index < num_shards:
+            raise ValueError(f"The index of a shard must be from 0 to {num_shards - 1}, not {index}.")
+        return self.with_plan(self.plan.sharded(num_shards, index, contiguous))
+
+    def repeat(self, num_times: int | None) -> Self:
+        """Without end for None. Each lap is shuffled anew."""
+        return self.with_plan(Repeat(self.plan, None if num_times is None else max(num_times, 0)))
+
+    # Computing
+
+    def _call(self, function: Any, input_columns: Names | None, batch_size: int | None, **how: Any) -> Call:
+        columns = [input_columns] if isinstance(input_columns, str) else input_columns
+        return Call(
+            function, input_columns=columns, batch_size=batch_size if batch_size and batch_size > 0 else 2**62, **how
+        )
+
+    def map(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: Names | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        drop_last_batch: bool = False,
+        remove_columns: Names | None = None,
+        features: Features | None = None,
+        fn_kwargs: dict[str, Any] | None = None,
+    ) -> Self:
+        """As `Dataset.map`, as the rows are read. In our loader it runs on all the workers."""
+        removed = [remove_columns] if isinstance(remove_columns, str) else list(remove_columns or ())
+        how = {
+            "with_indices": with_indices,
+            "batched": batched,
+            "fn_kwargs": fn_kwargs or {},
+            "features": features and Features(features),
+        }
+        call = self._call(function or nothing, input_columns, batch_size, remove_columns=removed, **how)
+        return self.with_plan(Apply.of(self.plan, Map(call, self._format, drop_last_batch)))
+
+    def filter(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: Names | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: dict[str, Any] | None = None,
+    ) -> Self:
+        call = self._call(
+            function, input_columns, batch_size, with_indices=with_indices, batched=batched, fn_kwargs=fn_kwargs or {}
+        )
+        return self.with_plan(self.plan if function is None else Apply.of(self.plan, Filter(call, self._format)))
+
+    def batch(self, batch_size: int, *, drop_last_batch: bool = False) -> Self:
+        """Make each `batch_size` rows into one row of lists."""
+        return self.with_plan(Group(self.plan, _positive("batch_size", batch_size), drop_last_batch, Piece.nested))
+
+    def pack(self, length: int, columns: Names | None = None, drop_last: bool = True) -> Self:
+        """Join token sequences end to end, and cut them into rows of `length`. Add any separator with `map` first.
+
+        `columns` are by default all that hold sequences of numbers, and the others are dropped.
+        """
+        return self.with_plan(
+            Pack(self.plan, _positive("length", length), [columns] if isinstance(columns, str) else columns, drop_last)
+        )
+
+    # Changing columns
+
+    def _change(self, method: str, argument: Any, renamed: Mapping[str, str] | None = None) -> Self:
+        dataset = self.with_plan(Change(self.plan, operator.methodcaller(method, argument), f"columns: {method}"))
+        if renamed and self._format.columns is not None:
+            dataset._format = self._format.following(renamed, (), [renamed.get(n, n) for n in self._format.columns])
+        return dataset
+
+    def select_columns(self, column_names: Names) -> Self:
+        names = [column_names] if isinstance(column_names, str) else list(column_names)
+        return self.with_plan(narrowed(self.plan, lambda present: [n for n in present if n in names]))._change(
+            "only", names
+        )
+
+    def remove_columns(self, column_names: Names) -> Self:
+        names = [column_names] if isinstance(column_names, str) else list(column_names)
+        plan = narrowed(
+            self.plan, lambda present: [n for n in present if n not in names] if set(names) <= set(present) else []
+        )
+        return self._change("without", names) if plan is self.plan else self.with_plan(plan)
+
+    def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
+        return self._change("renamed", dict(column_mapping), column_mapping)
+
+    def add_column(self, name: str, column: Sequence[Any]) -> Self:
+        return self.map(functools.partial(_add_cell, name, column), with_indices=True)
+
+    def cast(self, features: Features) -> Self:
+        return self._change("cast", Features(features))
+
+    def cast_column(self, column: str, feature: Any) -> Self:
+        return self.cast(Features({column: feature}))
+
+    def with_format(
+        self,
+        type: str | None = None,
+        columns: Names | None = None,
+        output_all_columns: bool = False,
+        **format_kwargs: Any,
+    ) -> Self:
+        """As `Dataset.with_format`."""
+        dataset = self.with_plan(self.plan)
+        dataset._format = Format.checked(type, columns, output_all_columns, format_kwargs)
+        return dataset
+
+    def with_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> Self:
+        """As `Dataset.with_transform`."""
+        return self.with_format("custom", columns, output_all_columns, transform=transform)
+
+
+class Reading:
+    """The last step: from pieces to rows or a `Batch`, under a format."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
+    @property
+    def user_code(self) -> bool:
+        transform = self.format.options.get("transform")
+        if not isinstance(transform, Mapping):
+            return transform is not None
+        from feedline.imaging.images import fuses_whole
+
+        return not all(map(fuses_whole, transform.values()))
+
+    def is_heavy(self, piece: Piece) -> bool:
+        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, piece.features.values()))
+
+    def source(self, piece: Piece) -> TableSource:
+        return piece.source(self.format)
+
+    def batch(self, piece: Piece, key: RandomKey) -> Batch:
+        return self.source(piece).read(range(len(piece)), key)
+
+    def rows(self, piece: Piece, key: RandomKey) -> list[Any]:
+        if self.format.type in ("arrow", "pandas"):
+            return [self.source(piece).batch(range(len(piece)))]
+        return self.batch(piece, key).rows()
+
+
+def _fresh_entropy() -> int:
+    """From NumPy's generator, as a `Dataset`'s unseeded shuffle is."""
+    return int(np.random.randint(1, 2**31)) << 31 | int(np.random.randint(2**31))

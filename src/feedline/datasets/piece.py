@@ -1,0 +1,213 @@
+"""Some rows of a stream. A column is Arrow as it was read, or the objects that user code has made."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.batch import Indices
+from feedline.datasets.casting import make_lists
+from feedline.datasets.columns import common_features
+from feedline.datasets.encoding import Block, encode_columns
+from feedline.datasets.features import Features, List, Objects, storage_type
+from feedline.datasets.formatting import Format, Formatter
+from feedline.datasets.gathering import Gatherer
+from feedline.datasets.source import TableSource
+
+_OBJECTS = Objects()
+
+
+class _Cells:
+    """What `TableSource` needs of a column."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def take(self, rows: Any) -> list[Any]:
+        part = self.data[rows.start : rows.stop]
+        return (
+            [part] if type(part) is list else [chunk for chunk in part.chunks if len(chunk)] or [pa.nulls(0, part.type)]
+        )
+
+
+def _from_stream(data: Any, objects: dict[str, list[Any]], features: dict[str, Any], length: int) -> Piece:
+    table = pa.ipc.open_stream(data).read_all()
+    return Piece({name: objects[name] if name in objects else table[name] for name in features}, features, length)
+
+
+class Piece:
+    def __init__(self, columns: dict[str, Any], features: Mapping[str, Any], length: int) -> None:
+        self.columns, self.features, self.length = columns, features, length
+
+    @classmethod
+    def of(cls, table: pa.Table, features: Mapping[str, Any]) -> Piece:
+        return cls(dict(zip(table.column_names, table.columns, strict=True)), features, len(table))
+
+    @classmethod
+    def of_objects(cls, columns: Mapping[str, Sequence[Any]], length: int) -> Piece:
+        return cls({name: list(cells) for name, cells in columns.items()}, dict.fromkeys(columns, _OBJECTS), length)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A slice of Arrow data would pickle all that it was cut from."""
+        objects = {name: cells for name, cells in self.columns.items() if type(cells) is list}
+        table, sink = (
+            pa.table({n: cells for n, cells in self.columns.items() if n not in objects}),
+            pa.BufferOutputStream(),
+        )
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return _from_stream, (
+            sink.getvalue(),
+            objects,
+            {name: self.features[name] for name in self.columns},
+            self.length,
+        )
+
+    @functools.cached_property
+    def views(self) -> dict[str, _Cells]:
+        return {name: _Cells(cells) for name, cells in self.columns.items()}
+
+    @property
+    def has_objects(self) -> bool:
+        return any(type(cells) is list for cells in self.columns.values())
+
+    def source(self, format: Format) -> TableSource:
+        """A piece has all that this needs of a table."""
+        return TableSource(self, format)  # type: ignore[arg-type]
+
+    def check(self, names: Any) -> list[str]:
+        listed = [names] if isinstance(names, str) else list(names)
+        if missing := [name for name in listed if name not in self.columns]:
+            raise ValueError(f"There is no column {missing[0]!r}. The columns are {list(self.columns)}.")
+        return listed
+
+    def only(self, names: Any) -> Piece:
+        listed = self.check(names)
+        return Piece(
+            {name: self.columns[name] for name in listed}, {name: self.features[name] for name in listed}, self.length
+        )
+
+    def without(self, names: Any) -> Piece:
+        removed = self.check(names)
+        return self.only([name for name in self.columns if name not in removed])
+
+    def renamed(self, mapping: Mapping[str, str]) -> Piece:
+        self.check(mapping)
+        names = {mapping.get(name, name): name for name in self.columns}
+        if len(names) < len(self.columns):
+            raise ValueError(f"Renaming {dict(mapping)} would give two of the columns {list(self.columns)} one name.")
+        return Piece(
+            {new: self.columns[old] for new, old in names.items()},
+            {new: self.features[old] for new, old in names.items()},
+            self.length,
+        )
+
+    def updated(self, other: Piece) -> Piece:
+        return Piece(
+            self.columns | other.columns,
+            {**self.features, **other.features},
+            other.length if other.columns else self.length,
+        )
+
+    def cast(self, features: Mapping[str, Any]) -> Piece:
+        """These columns as Arrow, under these features."""
+        self.check(features)
+        return self.updated(
+            Piece.of(
+                *encode_columns({name: self.columns[name] for name in features}, features, origin="the stream")[:2]
+            )
+        )
+
+    def conformed(self, features: Features) -> Piece:
+        return Piece.of(self.block().conform(features), features)
+
+    def block(self) -> Block:
+        """All as Arrow."""
+        known = {name: self.features[name] for name, cells in self.columns.items() if type(cells) is not list}
+        return encode_columns(self.columns, known, origin="the stream")
+
+    def arrow(self, rows: range) -> pa.Table:
+        return self.cut(rows.start, rows.stop).block().table
+
+    def objects(self, name: str) -> list[Any]:
+        cells = self.columns.get(name, [None] * self.length)
+        return (
+            cells
+            if type(cells) is list
+            else Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
+        )
+
+    def cut(self, start: int, stop: int) -> Piece:
+        if start == 0 and stop == self.length:
+            return self
+        return Piece({name: cells[start:stop] for name, cells in self.columns.items()}, self.features, stop - start)
+
+    @functools.cached_property
+    def _gatherers(self) -> dict[str, Gatherer]:
+        return {name: Gatherer(cells) for name, cells in self.columns.items() if type(cells) is not list}
+
+    def pick(self, indices: Indices) -> Piece:
+        if len(indices) == 0:
+            return self.cut(0, 0)
+        columns = {
+            name: list(map(cells.__getitem__, indices.tolist()))
+            if type(cells) is list
+            else pa.chunked_array(self._gatherers[name].take(indices))
+            for name, cells in self.columns.items()
+        }
+        return Piece(columns, self.features, len(indices))
+
+    @classmethod
+    def join(cls, pieces: Sequence[Piece]) -> Piece:
+        """A column that some lack is None there."""
+        if len(pieces) == 1:
+            return pieces[0]
+        columns, features = dict[str, Any](), {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(piece.columns for piece in pieces)):
+            kinds = [piece.features[name] for piece in pieces if name in piece.columns]
+            if any(type(kind) is Objects for kind in kinds):
+                columns[name], features[name] = [cell for piece in pieces for cell in piece.objects(name)], _OBJECTS
+                continue
+            alike = all(kind is kinds[0] or kind == kinds[0] for kind in kinds)
+            features[name] = kinds[0] if alike else common_features([Features({name: kind}) for kind in kinds])[name]
+            kind = storage_type(features[name])
+            parts = [
+                piece.columns[name].cast(kind).chunks if name in piece.columns else [pa.nulls(piece.length, kind)]
+                for piece in pieces
+            ]
+            columns[name] = pa.chunked_array(itertools.chain(*parts), kind)
+        return cls(columns, features, sum(map(len, pieces)))
+
+    def nested(self, size: int) -> Piece:
+        """Each `size` rows as one row of lists."""
+        offsets, columns, features = (
+            np.append(np.arange(0, self.length, size), self.length),
+            dict[str, Any](),
+            dict[str, Any](),
+        )
+        for name, cells in self.columns.items():
+            if type(cells) is list:
+                columns[name], features[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())], _OBJECTS
+            else:
+                features[name] = List(self.features[name])
+                columns[name] = pa.chunked_array([make_lists(offsets, cells.combine_chunks(), features[name], None)])
+        return Piece(columns, features, len(offsets) - 1)
+
+
+def beside(pieces: Sequence[Piece | None]) -> Piece:
+    """Side by side. A stream that has ended gives None."""
+    present = [piece for piece in pieces if piece is not None]
+    names = [name for piece in present for name in piece.columns]
+    if len(set(names)) < len(names) or len(present) < len(pieces) or len(set(map(len, present))) > 1:
+        raise ValueError(f"Side by side, streams need different columns and equal lengths. The columns are {names}.")
+    return functools.reduce(Piece.updated, present)

@@ -1,0 +1,162 @@
+"""Streams made of several."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Indices
+from feedline.core.keys import derive
+from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.plan import Part, Plan, Shuffling
+from feedline.streams.steps import in_lap
+
+_DRAWS = 250  # Rows in one round of a mix.
+_ROWS = 1000
+
+
+def _for_input(context: Context, number: int) -> Context:
+    return dataclasses.replace(context, key=derive(context.key, number))
+
+
+@dataclass(frozen=True, eq=False)
+class _Joined(Plan):
+    streams: tuple[Plan, ...]
+
+    @property
+    def inputs(self) -> tuple[Plan, ...]:
+        return self.streams
+
+
+@dataclass(frozen=True, eq=False)
+class _Spreading(_Joined):
+    """What is asked of it is asked of each input."""
+
+    def _each(self, change: Callable[[Plan], Plan]) -> Plan:
+        return dataclasses.replace(self, streams=tuple(map(change, self.streams)))
+
+    def reordered(self, shuffling: Shuffling) -> Plan:
+        return self._each(lambda stream: stream.reordered(shuffling))
+
+    def split(self, part: Part) -> Plan:
+        return self._each(lambda stream: stream.split(part))
+
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+        return self._each(lambda stream: stream.sharded(total, number, contiguous))
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(_Spreading):
+    @property
+    def num_shards(self) -> int:
+        return sum(stream.num_shards for stream in self.streams)
+
+    def counts(self, context: Context) -> Indices | None:
+        counts: list[Any] = [stream.counts(context) for stream in self.streams]
+        return None if any(count is None for count in counts) else sum(counts[1:], counts[0])
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        first, inner = cursor or (0, None)
+        for number in range(first, len(self.streams)):
+            chunks = self.streams[number].open(_for_input(context, number), inner if number == first else None)
+            yield from ((chunk, [number, start]) for chunk, start in chunks)
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(_Joined):
+    """Rows side by side. `beside(chunks)` joins chunks, of which some may be short or None at the end."""
+
+    beside: Callable[[Sequence[Any]], Any]
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        starts = enumerate(zip(self.streams, cursor or [None] * len(self.streams), strict=True))
+        readers = [Reader(stream, _for_input(context, number), start) for number, (stream, start) in starts]
+        while any([reader.available() for reader in readers]):  # noqa: C419
+            positions = [reader.position for reader in readers]
+            yield self.beside([reader.read(_ROWS) for reader in readers]), positions
+
+
+class _Input:
+    """One input of a mix, which may be started over."""
+
+    def __init__(self, stream: Plan, context: Context, saved: Any) -> None:
+        self._stream, self._context = stream, context
+        self.lap: int = saved[0] if saved else 0
+        self._reader = Reader(stream, in_lap(context, self.lap), saved and saved[1])
+
+    def state(self) -> list[Any]:
+        return [self.lap, self._reader.position]
+
+    @property
+    def exhausted(self) -> bool:
+        return self.lap > 0 or not self._reader.available()
+
+    def take(self, count: int, restarts: bool) -> tuple[list[Any], int | None]:
+        """Up to `count` rows, and how many of them were left of its first lap, if that has now ended."""
+        parts, ended, fresh = [], None, not self.exhausted
+        while count and (part := self._reader.read(count) or self._restart(count, restarts)) is not None:
+            parts.append(part)
+            count -= len(part)
+            if fresh and ended is None and self.exhausted:
+                ended = len(part)
+        return parts, ended
+
+    def _restart(self, count: int, allowed: bool) -> Any:
+        if not allowed:
+            return None
+        self.lap += 1
+        self._reader = Reader(self._stream, in_lap(self._context, self.lap))
+        return self._reader.read(count)
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(_Spreading):
+    """Rows from the inputs in turn, or by lot. It ends when one is exhausted or, `until_all`, when each has been."""
+
+    probabilities: tuple[float, ...] | None
+    seed: int | None
+    until_all: bool
+    restarts: bool
+
+    @property
+    def seeded(self) -> bool:
+        return (self.probabilities is None or self.seed is not None) and super().seeded
+
+    def describe(self) -> str:
+        how = "in turn" if self.probabilities is None else f"by {list(self.probabilities)}, seed {self.seed}"
+        return f"mix {how}, until {'all are' if self.until_all else 'one is'} exhausted{', restarting' * self.restarts}"
+
+    def _draws(self, context: Context, number: int) -> Indices:
+        if self.probabilities is None:
+            return (np.arange(_DRAWS) + number * _DRAWS) % len(self.streams)
+        seed = context.entropy if self.seed is None else self.seed
+        bits = np.random.PCG64(derive(seed, int(context.epoch), *context.lap) if context.epoch or context.lap else seed)
+        return np.random.Generator(bits.advance(number * _DRAWS)).choice(
+            len(self.streams), _DRAWS, p=self.probabilities
+        )
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        number, saved = cursor or (0, [None] * len(self.streams))
+        inputs = [_Input(stream, _for_input(context, n), saved[n]) for n, stream in enumerate(self.streams)]
+        drawn = [each for n, each in enumerate(inputs) if self.probabilities is None or self.probabilities[n] > 0]
+        over = all if self.until_all else any
+        while not over([each.exhausted for each in drawn]):
+            start, draws = [number, [each.state() for each in inputs]], self._draws(context, number)
+            parts, places, endings = [], [], []
+            for source, each in enumerate(inputs):
+                turns = np.flatnonzero(draws == source)
+                taken, ended = each.take(len(turns), self.restarts) if len(turns) else ([], None)
+                parts += taken
+                places.append(turns[: sum(map(len, taken))])
+                endings += [] if ended is None else [turns[ended - 1]]
+            turns = np.concatenate(places)
+            order = turns.argsort()
+            if over([each.exhausted for each in drawn]):
+                order = order[turns[order] <= (max if self.until_all else min)(endings)]
+            if len(order):
+                yield parts[0].join(parts).pick(order), start
+            number += 1

@@ -1,0 +1,190 @@
+"""Steps that are the same for any kind of row."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from feedline.core import generators
+from feedline.core.batch import Indices
+from feedline.core.keys import derive
+from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.plan import Local, Plan, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Change(Local):
+    """A quick, built-in change to each row."""
+
+    change: Callable[[Any], Any]
+    name: str
+
+    rowwise = keeps_count = True
+
+    def describe(self) -> str:
+        return self.name
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        return ((self.change(chunk), start) for chunk, start in self.upstream.open(context, cursor))
+
+
+class Function(Protocol):
+    """User code, as a step runs it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def rowwise(self) -> bool: ...
+
+    @property
+    def keeps_count(self) -> bool: ...
+
+    def unit(self, index: int, sample: Any) -> int:
+        """How many rows to give it from row `index` on. `sample` is a chunk of them."""
+
+    def compute(self, chunk: Any, index: int) -> Any:
+        """May run in another process, so it returns no more than it must."""
+
+    def merge(self, chunk: Any, computed: Any) -> Any: ...
+
+
+class _Seeded:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def __call__(self, job: tuple[Any, int, int]) -> Any:
+        chunk, index, key = job
+        callers = generators.take()
+        try:
+            generators.seed(key, index)
+            return self.function.compute(chunk, index)
+        finally:
+            generators.restore(callers)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Local):
+    """Run user code on units of rows. Units and seeds go by row number, so workers change only the speed."""
+
+    seeded_function: _Seeded
+
+    @classmethod
+    def of(cls, upstream: Plan, function: Function) -> Apply:
+        return cls(upstream, _Seeded(function))
+
+    @property
+    def function(self) -> Function:
+        return self.seeded_function.function
+
+    @property
+    def work(self) -> Callable[[Any], Any]:
+        return self.seeded_function
+
+    @property
+    def rowwise(self) -> bool:
+        return self.function.rowwise
+
+    @property
+    def keeps_count(self) -> bool:
+        return self.function.keeps_count
+
+    def describe(self) -> str:
+        return self.function.name
+
+    def _jobs(self, context: Context, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
+        position, index = cursor or (None, 0)
+        reader = Reader(self.upstream, context, position)
+        key = derive(context.key, *context.lap, sum(1 for _ in self.walk()))
+        while reader.available():
+            position = reader.position
+            chunk = reader.read(self.function.unit(index, reader.at_hand))
+            yield (chunk, index, key), (chunk, [position, index])
+            index += len(chunk)
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        for computed, (chunk, start) in context.run(self.work, self._jobs(context, cursor)):
+            yield self.function.merge(chunk, computed), start
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Step):
+    """A later shuffle or split leaves its input alone, so it always picks the same rows in an epoch."""
+
+    start: int
+    stop: int | None
+
+    def counts(self, context: Context) -> Indices | None:
+        counts = self.upstream.counts(context)
+        return None if counts is None else np.maximum(np.clip(counts, 0, self.stop) - self.start, 0)
+
+    def describe(self) -> str:
+        return f"skip {self.start}" if self.stop is None else f"take {self.stop}"
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        if context.peeking:
+            yield from self.upstream.open(context, cursor)
+            return
+        position, index = cursor or ([None, self.start], self.start)
+        reader = Reader(self.upstream, context, position)
+        while (self.stop is None or index < self.stop) and (count := reader.available()):
+            count, position = count if self.stop is None else min(count, self.stop - index), reader.position
+            yield reader.read(count), [position, index]
+            index += count
+
+
+def in_lap(context: Context, lap: int) -> Context:
+    """Each lap after the first is shuffled anew."""
+    return dataclasses.replace(context, lap=(*context.lap, lap)) if lap else context
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Local):
+    times: int | None
+
+    def counts(self, context: Context) -> Indices | None:
+        counts = None if self.times is None else self.upstream.counts(context)
+        return None if counts is None or self.times is None else counts * self.times
+
+    def describe(self) -> str:
+        return "repeat without end" if self.times is None else f"repeat {self.times} times"
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        first, inner = cursor or (0, None)
+        for lap in itertools.count(first) if self.times is None else range(first, self.times):
+            rows = 0
+            for chunk, start in self.upstream.open(in_lap(context, lap), inner):
+                rows += len(chunk)
+                yield chunk, [lap, start]
+            if rows == 0 and inner is None:
+                return
+            inner = None
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Local):
+    """Each `size` rows become one. `nest(chunk, size)` does that to a chunk, whose last group may be short."""
+
+    size: int
+    drop_last: bool
+    nest: Callable[[Any, int], Any]
+
+    def counts(self, context: Context) -> Indices | None:
+        counts = self.upstream.counts(context)
+        return None if counts is None else (counts + (0 if self.drop_last else self.size - 1)) // self.size
+
+    def describe(self) -> str:
+        return f"batch {self.size}"
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        reader = Reader(self.upstream, context, cursor)
+        while count := reader.available():
+            position = reader.position
+            chunk = reader.read(max(count // self.size, 1) * self.size)
+            if len(chunk) >= self.size or not self.drop_last:
+                yield self.nest(chunk, self.size), position
