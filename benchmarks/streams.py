@@ -39,6 +39,7 @@ from feedline.streams.source import CountedShards, Source  # noqa: E402
 
 ROOT, STOCK, SHARDS = Path(SCRATCH.name), torch.utils.data.DataLoader, 4
 datasets.disable_progress_bars()
+feedline.datasets.disable_progress_bars()
 
 
 class Epochs:

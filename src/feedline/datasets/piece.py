@@ -172,6 +172,16 @@ class Piece:
         """A column that some lack is None there."""
         if len(pieces) == 1:
             return pieces[0]
+        first, length = pieces[0], sum(map(len, pieces))
+        if all(piece.features is first.features for piece in pieces) and not first.has_objects:
+            chunks = {
+                name: [chunk for piece in pieces for chunk in piece.columns[name].chunks] for name in first.columns
+            }
+            return cls(
+                {n: pa.chunked_array(chunks[n], cells.type) for n, cells in first.columns.items()},
+                first.features,
+                length,
+            )
         columns, features = dict[str, Any](), {}
         for name in dict.fromkeys(itertools.chain.from_iterable(piece.columns for piece in pieces)):
             kinds = [piece.features[name] for piece in pieces if name in piece.columns]
@@ -186,7 +196,7 @@ class Piece:
                 for piece in pieces
             ]
             columns[name] = pa.chunked_array(itertools.chain(*parts), kind)
-        return cls(columns, features, sum(map(len, pieces)))
+        return cls(columns, features, length)
 
     def nested(self, size: int) -> Piece:
         """Each `size` rows as one row of lists."""

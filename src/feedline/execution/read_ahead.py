@@ -28,15 +28,19 @@ class read_ahead(Iterator[T]):
 
 
 def map_ahead(
-    function: Callable[[Any], T], items: Iterable[Any], threads: int, weight: Callable[[Any], float] | None = None
+    function: Callable[[Any], T],
+    items: Iterable[Any],
+    threads: int,
+    weight: Callable[[Any], float] | None = None,
+    queued: int = 0,
 ) -> Iterator[T]:
-    """`map`, with up to `threads` calls under way, or fewer if their weights add up to 1."""
+    """`map`, which runs `threads + queued` items ahead, or fewer if their weights add up to 1."""
     pool, running, load = ThreadPoolExecutor(threads, "feedline"), deque[tuple[Future[T], float]](), 0.0
     try:
         for item in items:
             running.append((pool.submit(function, item), weight(item) if weight else 0))
             load += running[-1][1]
-            while len(running) > threads or (load > 1 and len(running) > 1):
+            while len(running) > threads + queued or (load > 1 and len(running) > 1):
                 load -= running[0][1]
                 yield running.popleft()[0].result()
         while running:

@@ -59,6 +59,10 @@ class Window(NamedTuple):
     start: int  # Its first place.
     pieces: list[tuple[int, int, int]]  # A block's number in the permuted order, and its rows.
 
+    @property
+    def stop(self) -> int:
+        return self.start + sum(high - low for _, low, high in self.pieces)
+
 
 def windows(edges: Indices, nbytes: Indices, start: int, stop: int, rows: int, blocks: int) -> Iterator[Window]:
     """Those of the lane from `start` to `stop`. Each has `rows` rows and `blocks` blocks, if it can."""

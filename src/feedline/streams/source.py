@@ -69,10 +69,14 @@ class CountedShards(Shards):
         catalog = np.column_stack([np.repeat(np.arange(len(self)), counts), numbers, np.concatenate(sizes)])
         return catalog[catalog[:, 2] > 0]
 
-    def read_blocks(self, blocks: Iterator[Sequence[int]]) -> Iterator[tuple[Any, Sequence[int]]]:
+    def read_blocks(self, blocks: Iterator[Sequence[int]], queued: int = 0) -> Iterator[tuple[Any, Sequence[int]]]:
         """For rows like those of the catalog, each block and its row."""
         return map_ahead(
-            lambda row: (self.read(row[0], row[1]), row), blocks, self.threads, lambda row: row[3] / _AHEAD_BYTES
+            lambda row: (self.read(row[0], row[1]), row),
+            blocks,
+            self.threads,
+            lambda row: row[3] / _AHEAD_BYTES,
+            queued,
         )
 
 
@@ -225,7 +229,7 @@ class Source(Plan):
         numbers, strides = self._deal(self._order(context), self.parts)
         plan: Plan = _InOrder(self.shards, numbers)
         if self.shuffling is not None and self.shuffling.rows:
-            width = self.shuffling.inputs
+            width = max(min(self.shuffling.inputs, len(numbers)), 1)
             plan = _InOrder(self.shards, numbers, width, max(self.shuffling.buffer_size // width, 1))
         return functools.reduce(Stride, strides, plan).open(context, cursor)
 
@@ -244,24 +248,18 @@ class Source(Plan):
         wanted = []
         for start, stop in mine.between(row, len(mine)):
             for low, high in itertools.pairwise(lane_edges):
-                for window in (
-                    lanes.windows(edges, blocks[:, 3], low, high, *size)
-                    if low < min(stop, high) and start < high
-                    else ()
-                ):
-                    end = window.start + sum(b - a for _, a, b in window.pieces)
-                    wanted += (
-                        [(window, max(start, window.start), min(stop, end))]
-                        if window.start < stop and start < end
-                        else []
-                    )
+                if max(low, start) < min(high, stop):
+                    found = lanes.windows(edges, blocks[:, 3], low, high, *size)
+                    spans = ((window, max(start, window.start), min(stop, window.stop)) for window in found)
+                    wanted += [span for span in spans if span[1] < span[2]]
         return blocks, wanted
 
     def _lane(self, context: Context, row: int) -> Chunks:
         """The cursor is the number of a row in this part."""
         assert self.shuffling is not None and isinstance(self.shards, CountedShards)
         blocks, wanted = self.plan_lane(context, row)
-        reads = self.shards.read_blocks(blocks[n].tolist() for window, *_ in wanted for n, *_ in window.pieces)
+        needed = (blocks[n].tolist() for window, *_ in wanted for n, *_ in window.pieces)
+        reads = self.shards.read_blocks(needed, len(wanted[0][0].pieces) if wanted else 0)  # A whole window ahead.
         for window, start, stop in wanted:
             parts = [next(reads)[0].cut(low, high) for _, low, high in window.pieces]
             whole, mine = parts[0].join(parts), slice(start - window.start, stop - window.start)
