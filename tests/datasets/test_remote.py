@@ -8,7 +8,9 @@ import logging
 import os
 import tarfile
 import traceback
+import zipfile
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -215,6 +217,40 @@ def test_a_caching_url_serves_later_epochs_from_disk(server, tmp_path):
     assert len(list(stream)) == 999
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_other_file_systems_and_chains(tmp_path, streaming):
+    fsspec.filesystem("memory").pipe("/folder/a.csv", b"a\n1\n")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("in/a.csv", "a\n1\n")
+        archive.writestr("b.csv", "a\n2\n")
+    for url in ("memory://folder/*", f"zip://in/*.csv::{tmp_path}/a.zip", f"file://{tmp_path}/a.zip"):
+        rows = load_dataset("csv", data_files=url, split="train", streaming=streaming)
+        assert [row["a"] for row in rows] == ([2, 1] if url.startswith("file") else [1])
+
+
+CARD = """---
+dataset_info:
+  features:
+  - {name: label, dtype: {class_label: {names: {"0": low, "1": high}}}}
+  - {name: ids, sequence: int16}
+  - {name: answers, sequence: [{name: start, dtype: int32}]}
+  - {name: turns, list: [{name: text, dtype: string}, {name: grid, list: {list: float32, length: 1}}]}
+  - {name: pixels, dtype: {array2_d: {shape: [1, 2], dtype: uint8}}}
+  - {name: photo, dtype: image}
+---
+"""
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_features_of_the_readme_hold_as_in_datasets(hf, tmp_path, streaming):
+    (tmp_path / "README.md").write_text(CARD)
+    row = {"label": 1, "ids": [3], "answers": {"start": [4]}, "turns": [{"text": "a", "grid": [[0.5]]}]}
+    row |= {"pixels": [[1, 2]], "photo": None}
+    (tmp_path / "train.jsonl").write_text(json.dumps(row))
+    mine, theirs = (load(str(tmp_path), split="train", streaming=streaming) for load in (load_dataset, hf.load_dataset))
+    assert (mine.features, list(mine)) == (Features(theirs.features), [row])
+
+
 def test_s3(folder, monkeypatch):
     import s3fs
     from moto.server import ThreadedMotoServer
@@ -245,6 +281,14 @@ def test_s3(folder, monkeypatch):
             assert_same(list(images), list(load_dataset(folder, split="train")))
         with pytest.raises(FileNotFoundError, match=r"test-0\.parquet"):
             load_dataset("parquet", data_files="s3://bucket/tables/valid-*", storage_options=options)
+
+        other = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+        other.pipe("bucket/lines/0.txt", b"old")
+        lines = load_dataset("s3://bucket/lines", split="train", streaming=True, storage_options=options)
+        other.pipe({"bucket/lines/0.txt": b"new", "bucket/lines/1.txt": b"more"})
+        with pytest.raises(ValueError, match=r"0\.txt has changed"):
+            list(lines)
+        assert load_dataset("s3://bucket/lines", split="train", storage_options=options)["text"] == ["new", "more"]
     finally:
         server.stop()
 

@@ -9,9 +9,20 @@ from typing import Any
 
 import yaml
 
-from feedline.datasets.features import ClassLabel, LargeList, List, Value, to_json
+from feedline.datasets.features import (
+    ClassLabel,
+    Features,
+    LargeList,
+    List,
+    Opaque,
+    Sequence,
+    Value,
+    from_json,
+    to_json,
+)
 
 _FRONT = re.compile(r"\A\ufeff?\s*---\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+_LISTS: dict[str, Any] = {"list": List, "large_list": LargeList, "sequence": Sequence}
 
 
 @dataclasses.dataclass
@@ -47,12 +58,40 @@ class Card:
             raise ValueError(f"{where} {problem}. It has {list(configs)}.")
         return chosen, configs[chosen]
 
+    def features(self, name: str) -> Features | None:
+        """Those declared for a configuration. None if one is of a kind that we lack: the files' types then hold."""
+        try:
+            return Features(_parse(self.entries("dataset_info")[name]["features"]))
+        except (KeyError, ValueError, TypeError):
+            return None
+
 
 def files_of(config: Mapping[str, Any]) -> Any:
     """Its `data_files`, in the form that `load_dataset` takes."""
     listed = config.get("data_files")
     by_split = isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)
     return {str(entry["split"]): entry["path"] for entry in listed or ()} if by_split else listed
+
+
+def _parse(described: Any) -> Any:
+    if isinstance(described, list):
+        return {str(column["name"]): _parse(column) for column in described}
+    if isinstance(described, str) and described not in ("image", "audio"):
+        return Value(described)
+    entry = {described: {}} if isinstance(described, str) else dict(described)
+    entry.pop("name", None)
+    length = {"length": entry.pop("length")} if "length" in entry else {}
+    [(key, inner)] = entry.items()
+    if key in ("dtype", "struct"):
+        return _parse(inner)
+    if key in _LISTS:
+        return _LISTS[key](_parse(inner), **length)
+    if key == "class_label" and isinstance(names := inner.get("names"), dict):
+        inner = {"names": [names[number] for number in sorted(names, key=int)]}
+    feature = from_json({**inner, "_type": key.title().replace("_", "")})
+    if isinstance(feature, Opaque):
+        raise ValueError(key)
+    return feature
 
 
 def _describe(feature: Any) -> dict[str, Any]:

@@ -43,13 +43,15 @@ def load_dataset(
     streaming: bool = False,
     num_proc: int | None = None,
     storage_options: dict[str, Any] | None = None,
+    trust_remote_code: bool | None = None,
     **options: Any,
 ) -> Any:
     """Load data files. Returns a dict of splits, or one dataset if `split` names one.
 
     `path` is a folder, a file, a URL, or `owner/name` on the Hub. Or it is one of parquet, arrow, csv, json, text,
     webdataset, imagefolder and audiofolder, to go with `data_files` or `data_dir`. `options` are the reader's, such as
-    `sep` or `columns`. Reading uses threads, whatever `num_proc` says.
+    `sep` or `columns`. Reading uses threads, whatever `num_proc` says. Scripts are never run, whatever
+    `trust_remote_code` says.
 
     With `streaming=True`, rows are read as they are used, and nothing is written to disk.
 
@@ -61,11 +63,13 @@ def load_dataset(
         raise ValueError(f"download_mode must be one of {list(_MODES)}, not {download_mode!r}.")
     if disk.is_saved(path) and data_files is None and data_dir is None:
         raise ValueError(f"{path} was written by save_to_disk. Open it with load_from_disk.")
-    builder, files, config_name, settings = locate(path, name, data_dir, data_files, revision, token, storage_options)
-    options, caching = (
-        {**settings, **options},
-        {"cache_dir": cache_dir, "in_memory": keep_in_memory, "reuse": _MODES[mode]},
+    builder, files, config_name, settings, declared = locate(
+        path, name, data_dir, data_files, revision, token, storage_options
     )
+    if features is None and not options and builder not in EXTENSIONS:  # Options may change the columns.
+        features = declared
+    options = {**settings, **options}
+    caching = {"cache_dir": cache_dir, "in_memory": keep_in_memory, "reuse": _MODES[mode]}
     folder = MediaFolder(builder, **options) if builder in EXTENSIONS else None
     classes = None if folder is None else folder.classes(files)
     info = DatasetInfo(builder_name=builder, dataset_name=os.path.basename(redact(path)), config_name=config_name)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from feedline.datasets.cards import Card, files_of
+from feedline.datasets.features import Features
 from feedline.datasets.media_folders import EXTENSIONS, is_metadata
 from feedline.datasets.reading import BUILDERS, READERS
 from feedline.datasets.splits import detect_splits
@@ -33,6 +34,7 @@ class Located(NamedTuple):
     files: Files
     config_name: str = "default"
     options: Mapping[str, Any] = {}  # For the reader, from the README.
+    features: Features | None = None
 
 
 def _usable(files: Sequence[DataFile], builder: str) -> list[DataFile]:
@@ -139,12 +141,13 @@ def locate(
     config_name, config = ("default", {}) if chosen and name is None else card.config(name, redact(path))
     folder = os.fspath(data_dir or config.get("data_dir") or "")
     settings = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
+    features = None if chosen else card.features(config_name)
     if data_files is None and files_of(config) is None:
         files = finder.find(folder or (base if is_http(base) else ""))
         top = folder if is_url(folder) else os.path.join(re.sub(r"@[^/]*", "", base) if is_url(base) else base, folder)
         top = redact(top.rpartition("::")[2]) if is_url(top) else os.path.abspath(os.path.expanduser(top))
         builder = builder or _guess_builder(files, top)
-        return Located(builder, _detect(files, builder, top), config_name, settings)
+        return Located(builder, _detect(files, builder, top), config_name, settings, features)
     splits = (
         _listed(data_files, finder, folder)
         if data_files is not None
@@ -155,4 +158,4 @@ def locate(
     splits = {
         s: [f for f in files if f.member is None or _usable([f], builder)] or files for s, files in splits.items()
     }
-    return Located(builder, splits, config_name, settings)
+    return Located(builder, splits, config_name, settings, features)

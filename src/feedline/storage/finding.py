@@ -12,9 +12,7 @@ from typing import Any
 from feedline.storage import hub
 from feedline.storage.files import DataFile
 from feedline.storage.folders import files_under, is_litter
-from feedline.storage.remote import Remote, file_system, is_http, is_url, redact, retrying
-
-_TAGS = ("ETag", "etag", "md5Hash", "LastModified", "mtime", "updated", "created")
+from feedline.storage.remote import Remote, file_system, is_http, is_url, redact, retrying, tag_of
 
 
 def _expand(file: DataFile) -> list[DataFile]:
@@ -94,10 +92,12 @@ class Finder:
         if is_http(url):
             return [DataFile(redact(url), remote=Remote.ask(url, self._options))]
         system, path = file_system(url, self._options)
-        chain, _, inner = url.rpartition("::")
+        # In a chain, caches stand before the link that names the files, and the archive that holds them after it.
+        caches, inner, archive = re.fullmatch(r"((?:\w+::)*)(.*?)(::[\w/.].*)?", url).groups("")  # type: ignore[union-attr]
         single = is_http(inner) or not glob.has_magic(path)
 
         def listing() -> dict[str, Any]:
+            system.invalidate_cache()  # Or files that were written since an earlier load would be missed.
             if single and system.exists(path) and (is_http(inner) or not system.isdir(path)):
                 return {path: system.info(path)}
             return system.find(path, detail=True) if single else system.glob(path, detail=True)
@@ -118,10 +118,6 @@ class Finder:
         files = []
         for name, info in found.items():
             own = inner if name == path else f"{inner.partition('://')[0]}://{name}"
-            tag = str(next((info[key] for key in _TAGS if info.get(key)), ""))
-            files.append(
-                DataFile(
-                    redact(own), remote=Remote(f"{chain}::{own}" if chain else own, info["size"], tag, self._options)
-                )
-            )
+            remote = Remote(caches + own + archive, info["size"], tag_of(info), self._options)
+            files.append(DataFile(f"{redact(archive[2:])}/{name}" if archive else redact(own), remote=remote))
         return files

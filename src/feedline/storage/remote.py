@@ -6,6 +6,7 @@ name here holds a credential: they may stand in a URL's user part or query, or i
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import os
@@ -24,6 +25,7 @@ FIRST_PAUSE, _LONGEST_PAUSE, _TIMEOUT = 0.25, 20.0, 60
 _PASSING = {408, 425, 429, 500, 502, 503, 504}
 _RANGE_BYTES, _RANGES_AHEAD = 2 << 20, 6
 _WHOLE_BYTES = 1 << 30  # A file that cannot be read by ranges is held in memory, up to this.
+_HASHES, _TIMES = ("ETag", "etag", "md5Hash", "CRC"), ("LastModified", "mtime", "updated", "created")
 _SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 
 log = logging.getLogger("feedline")
@@ -63,6 +65,8 @@ def retrying(attempt: Callable[[], T], url: str, progress: Callable[[], int] = i
                 redact(f"{type(error).__name__}: {error}".removeprefix("_Passing: ")),
                 getattr(error, "pause", 0),
             )
+        if "Credentials" in reason.partition(":")[0]:
+            raise PermissionError(f"Cannot read {redact(url)}: {reason}")
         failures, reached = 1 if progress() > reached else failures + 1, progress()
         if failures >= ATTEMPTS:
             raise ConnectionError(f"Cannot read {redact(url)}, after {ATTEMPTS} attempts: {reason}")
@@ -132,6 +136,26 @@ class Remote:
         return retrying(attempt, url)
 
 
+def tag_of(info: dict[str, Any], keys: tuple[str, ...] = _HASHES + _TIMES) -> str:
+    """From what a file system of fsspec says about a file."""
+    return str(next((info[key] for key in keys if info.get(key)), "")).strip('"')
+
+
+def _changed(remote: Remote) -> ValueError:
+    return ValueError(f"{redact(remote.url)} has changed since the dataset was opened.")
+
+
+@functools.lru_cache(maxsize=256)
+def _check_unchanged(remote: Remote, second: int) -> None:
+    """fsspec gives no tag with a range, so this takes a request of its own. Hence once a second."""
+    system, path = file_system(remote.url, remote.options)
+    system.invalidate_cache(path)
+    info = system.info(path)
+    # A time may be spelled differently here than in the listing, so only a hash counts.
+    if info["size"] != remote.size or tag_of(info, _HASHES) not in ("", remote.tag):
+        raise _changed(remote)
+
+
 class RemoteFile(io.RawIOBase):
     """`fetch` takes any range. `read` goes in order, with several ranges under way once it has got going."""
 
@@ -147,7 +171,7 @@ class RemoteFile(io.RawIOBase):
             stated = re.match(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
             resized = response.status_code == 416 or (stated and stated[2] not in ("*", str(remote.size)))
             if resized or (not remote.pinned and _tag(response) != remote.tag):
-                raise ValueError(f"{redact(remote.url)} has changed since the dataset was opened.")
+                raise _changed(remote)
             if response.status_code == 206:
                 if not stated or int(stated[1]) != start + len(data):
                     raise ValueError(f"The server of {redact(remote.url)} sent another range than it was asked for.")
@@ -163,6 +187,7 @@ class RemoteFile(io.RawIOBase):
     def _over_fsspec(self, start: int, stop: int, data: bytearray) -> None:
         system, path = file_system(self._remote.url, self._remote.options)
         if "::" not in self._remote.url:
+            _check_unchanged(self._remote, int(time.monotonic()))
             data += system.cat_file(path, start=start + len(data), end=stop)
             return
         with _cache_lock, system.open(path) as file:  # fsspec's caches are not safe for threads.
