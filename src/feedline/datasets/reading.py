@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Audio, ClassLabel, Features, Image, storage_type
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.table import Table
-from feedline.execution.read_ahead import read_ahead
+from feedline.execution.read_ahead import map_ahead, read_ahead
 from feedline.storage.arrow import ArrowReader
 from feedline.storage.csv import CsvReader, ReadAgain
 from feedline.storage.files import DataFile
@@ -39,6 +42,7 @@ BUILDERS = {
     ".tar": "webdataset",
 }
 BUILDERS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+_REMOTE_GROUPS, _AHEAD_BYTES = 16, 256 << 20  # Of Parquet, that are read at the same time.
 
 
 def make_reader(builder: str, options: dict[str, Any], features: Features | None) -> Any:
@@ -53,9 +57,21 @@ def make_reader(builder: str, options: dict[str, Any], features: Features | None
     return READERS[builder](**options)
 
 
+def _tables(reader: Any, file: DataFile) -> Iterator[pa.Table]:
+    if not isinstance(reader, ParquetReader):
+        return reader.blocks(file)
+    started = map_ahead(
+        lambda part: itertools.chain(list(itertools.islice(part.blocks, 1)), part.blocks),
+        reader.parts(file),
+        _REMOTE_GROUPS if file.remote else 2,
+        lambda part: part.nbytes / _AHEAD_BYTES,
+    )
+    return itertools.chain.from_iterable(started)
+
+
 def file_blocks(reader: Any, file: DataFile, features: Features | None) -> Iterator[Block]:
     rows = 0
-    for table in reader.blocks(file):
+    for table in _tables(reader, file):
         block = Block.of(table, str(file), rows)
         # A JSON key may be absent from any block, but other files have all their columns from the start.
         if (

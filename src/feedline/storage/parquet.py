@@ -7,7 +7,7 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import parquet as pq
@@ -53,6 +53,14 @@ class _Fetched(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+
+class Part(NamedTuple):
+    """A row group, which is read as `blocks` is iterated."""
+
+    number: int
+    nbytes: int
+    blocks: Iterator[pa.Table]
 
 
 @dataclass
@@ -113,24 +121,27 @@ class ParquetReader:
         fragment = dataset.ParquetFileFormat().make_fragment(pa.BufferReader(sink.getvalue()))
         return [group.id for group in fragment.subset(pq.filters_to_expression(self.filters)).row_groups]
 
+    def _batches(self, file: DataFile, footer: pq.FileMetaData, number: int, whole: Any) -> Iterator[pa.Table]:
+        group = footer.row_group(number)
+        # Dictionaries can make the decoded size many times the stored one, hence the cap on rows.
+        rows = min(max(group.num_rows * _BLOCK_BYTES // max(group.total_byte_size, 1), 1), 1 << 16)
+        with file.open() if whole is None else pa.BufferReader(whole) as stream:
+            opened = self._open(stream, file, footer, number)
+            metadata = opened.schema_arrow.metadata
+            for batch in opened.iter_batches(rows, [number], self._wanted, file.remote is None):
+                yield self._finish(pa.Table.from_batches([batch]).replace_schema_metadata(metadata))
+
+    def parts(self, file: DataFile) -> Iterator[Part]:
+        """They can be read at the same time. The first has no rows, but the columns."""
+        footer, whole = read_footer(file), None if file.seeks else file.read()
+        yield Part(-1, 0, iter([self.empty(file, footer)]))
+        for number in self._groups(footer):
+            yield Part(number, footer.row_group(number).total_byte_size, self._batches(file, footer, number, whole))
+
     def resume(self, file: DataFile, start: list[int] | None) -> Iterator[tuple[pa.Table, list[int]]]:
         """A block is named by its row group and its number there."""
-        footer, start = read_footer(file), start or [0, 0]
-        empty = self.empty(file, footer)
-        yield empty, start
-        with file.open() as stream:
-            stream = stream if file.seeks else pa.BufferReader(stream.read())
-            for number in (number for number in self._groups(footer) if number >= start[0]):
-                group = footer.row_group(number)
-                # Dictionaries can make the decoded size many times the stored one, hence the cap on rows.
-                rows = min(max(group.num_rows * _BLOCK_BYTES // max(group.total_byte_size, 1), 1), 1 << 16)
-                batches = self._open(stream, file, footer, number).iter_batches(
-                    rows, [number], self._wanted, file.remote is None
-                )
-                for place, batch in enumerate(batches):
-                    if [number, place] >= start:
-                        table = pa.Table.from_batches([batch]).replace_schema_metadata(empty.schema.metadata)
-                        yield self._finish(table), [number, place]
-
-    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
-        return (table for table, _ in self.resume(file, None))
+        first, passed = start or (-1, 0)
+        for number, _, blocks in self.parts(file):
+            for place, table in enumerate(blocks if number >= first else ()):
+                if number > first or place >= passed:
+                    yield table, [number, place]
