@@ -49,6 +49,12 @@ class Context:
     cuts: tuple[Sequence[int], ...] = ()  # See `streams.lanes`.
     run: Runner = run_inline
     peeking: bool = False  # Any rows will do: only their columns are wanted.
+    pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.
+
+    @property
+    def turn(self) -> tuple[int, ...]:
+        """What makes a shuffle or a mix differ from one time to the next."""
+        return (int(self.epoch), *self.lap) if self.pinned is None else (0, *self.lap[self.pinned :])
 
 
 class Stream(Protocol):

@@ -19,6 +19,22 @@ class _Restored(int):
     """An epoch number that a state has put back. If it is gone from its sampler, the user has called `set_epoch`."""
 
 
+class _Moved(int):
+    """An epoch number that a loader has set by itself. Another loader that shares its holder goes by its own count."""
+
+    chosen: Any  # The last that the user or a state has set.
+
+
+def _chosen(epoch: Any) -> Any:
+    return epoch.chosen if type(epoch) is _Moved else epoch
+
+
+def _moved(epoch: int, since: Any) -> _Moved:
+    moved = _Moved(epoch)
+    moved.chosen = _chosen(since)
+    return moved
+
+
 def epoch_holders(loader: Any) -> list[Any]:
     """The loader's samplers and dataset, where they have a `set_epoch`."""
     found = (
@@ -30,8 +46,7 @@ def epoch_holders(loader: Any) -> list[Any]:
     return list({id(holder): holder for holder in found if hasattr(holder, "set_epoch")}.values())
 
 
-def _epochs(holders: list[Any]) -> list[int | None]:
-    epochs = [getattr(holder, "epoch", None) for holder in holders]
+def _numbers(epochs: list[Any]) -> list[int | None]:
     return [int(epoch) if isinstance(epoch, int) else None for epoch in epochs]
 
 
@@ -94,6 +109,7 @@ class Progress:
         self.current: Pass | None = None
         self.loaded: State | None = None  # Until the pass that it holds delivers a batch.
         self._markers: list[bool] = []  # Which epoch holders kept their `_Restored`.
+        self._noted: list[Any] = []  # The holders' epochs, as this loader last found or left them.
         self._told = False  # Whether `set_epoch` was called since the last pass began or a state was loaded.
         self.carried: State = {
             "sampler": None,
@@ -103,6 +119,17 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self.attempt, self._told = epoch, 0, True
 
+    def note(self, holders: list[Any]) -> None:
+        self._noted = [getattr(holder, "epoch", None) for holder in holders]
+
+    def _epochs(self, holders: list[Any]) -> list[Any]:
+        """The holders' epochs, as they would be without the passes of other loaders."""
+        epochs = [getattr(holder, "epoch", None) for holder in holders]
+        for number, (now, noted) in enumerate(zip(epochs, self._noted, strict=False)):
+            if type(now) is _Moved:
+                epochs[number] = noted if _chosen(noted) == now.chosen else now.chosen
+        return epochs
+
     def seed_for(self, seed: int, purpose: str) -> int:
         return derive(seed, self.epoch, self.attempt, purpose) >> 1  # Room to add a worker's number.
 
@@ -110,11 +137,15 @@ class Progress:
         """The pass that a loaded state holds, unless the user has since asked for another epoch. Else a new one."""
         loaded, told, previous = self.loaded, self._told, self.current
         self._told = False
+        self._noted = epochs = self._epochs(holders)
+        for holder, epoch in zip(holders, epochs, strict=True):
+            if type(getattr(holder, "epoch", None)) is _Moved and holder.epoch != epoch:
+                holder.set_epoch(_moved(epoch, epoch))
         if loaded is not None:
             held = loaded["pass"] or loaded["ending"]
-            marked = [holder for holder, marker in zip(holders, self._markers, strict=True) if marker]
-            pinned = told or any(type(holder.epoch) is not _Restored for holder in marked)
-            unchanged = held and _epochs(holders) == held["epochs"] and (not told or self.epoch == held["epoch"])
+            marked = [epoch for epoch, marker in zip(epochs, self._markers, strict=True) if marker]
+            pinned = told or any(type(epoch) is not _Restored for epoch in marked)
+            unchanged = held and _numbers(epochs) == held["epochs"] and (not told or self.epoch == held["epoch"])
             if unchanged and (loaded["pass"] or pinned):
                 self.epoch, self.attempt, self._told = held["epoch"], loaded["attempt"], told
                 run = Pass.from_json(held) if loaded["pass"] else Pass(held["epoch"], held["epochs"], finished=True)
@@ -125,7 +156,7 @@ class Progress:
                 self.attempt += 1
         elif previous is not None and previous.batches and not previous.finished and not told:
             self.attempt += 1
-        self.current = Pass(self.epoch, _epochs(holders), self.attempt)
+        self.current = Pass(self.epoch, _numbers(epochs), self.attempt)
         return self.current
 
     def return_to(self, run: Pass) -> None:
@@ -146,9 +177,11 @@ class Progress:
             return
         if self.epoch == run.epoch:
             self.epoch, self.attempt, self._told = run.epoch + 1, 0, False
-        for holder, epoch in zip(holders, run.epochs, strict=True):
-            if getattr(type(holder), "moves_on", False) and holder.epoch == epoch:
-                holder.set_epoch(holder.epoch + 1)
+        self._noted = self._epochs(holders)
+        for number, (holder, now, epoch) in enumerate(zip(holders, self._noted, run.epochs, strict=True)):
+            if getattr(type(holder), "moves_on", False) and now == epoch:
+                self._noted[number] = _moved(now + 1, now)
+                holder.set_epoch(self._noted[number])
 
     def state(self, loader: Any, keeps_datasets: bool) -> State:
         """`keeps_datasets`: whether the objects that were iterated live on into the next pass."""
@@ -157,7 +190,7 @@ class Progress:
             return copy.deepcopy(self.loaded)
         own = _own_generators(loader)
         state: State = {"epoch": self.epoch, "attempt": self.attempt, "worker_seed": self.worker_seed}
-        state |= {"epochs": _epochs(holders), "pass": None, "ending": None, "carried": self.carried}
+        state |= {"epochs": _numbers(self._epochs(holders)), "pass": None, "ending": None, "carried": self.carried}
         if run is not None and run.refresh is not None:
             run.refresh()
         if run is not None and not run.finished:
@@ -188,6 +221,7 @@ class Progress:
             if epoch is not None:
                 holder.set_epoch(_Restored(epoch))
         progress._markers = [type(getattr(holder, "epoch", None)) is _Restored for holder in holders]
+        progress.note(holders)
         return progress
 
     def at_rest(self) -> Progress:

@@ -93,20 +93,21 @@ class _StreamFetcher(Fetcher):
 class _StreamOrder:
     """What the pass saves: where the stream is, and how it was cut among the ranks."""
 
-    def __init__(self, saved: dict[str, Any] | None, world: int, entropy: int) -> None:
-        self.world, self.entropy, self.held = world, entropy, False
+    def __init__(self, saved: dict[str, Any] | None, world: int) -> None:
+        self.world, self.held = world, False
         self.cuts: list[list[int]] = []
+        self.keys: list[int] | None = None  # Those of a state that was loaded into the stream itself.
         self.start: list[Any] = [None, 0, 0]  # The position, this rank's rows so far, and what full batches would be.
         if saved is not None:
-            self.entropy, self.cuts, self.start = saved["entropy"], saved["cuts"], saved["cursor"]
+            self.cuts, self.keys, self.start = saved["cuts"], saved["keys"], saved["cursor"]
             if saved["world"] != world:
                 self.cuts, self.start = [*self.cuts, [saved["world"], self.start[2], int(saved["held"])]], [None, 0, 0]
 
     def state(self, cursor: list[Any] | None) -> dict[str, Any]:
         return {
             "world": self.world,
-            "entropy": self.entropy,
             "cuts": self.cuts,
+            "keys": self.keys,
             "held": bool(self.held),
             "cursor": cursor or self.start,
         }
@@ -171,10 +172,14 @@ class StreamEpoch(Epoch):
     def _begin(self, run: Pass) -> None:
         loader = self._loader
         stream: Any = loader.dataset
+        self._stream = stream
         placement, (rank, world) = place_stream(loader), stream.ranks or (0, 1)
-        order = _StreamOrder(run.saved_order, world, stream.entropy)
+        order = _StreamOrder(run.saved_order, world)
+        if (own := stream.take_loaded()) is not None and not run.resumed:
+            order.cuts, order.keys = own["cuts"], [own["key"], own["common"]]
+            order.start = [own["position"], own["rows"], own["rows"]]
         run.order = order  # type: ignore[assignment]
-        stream.entropy, reading, plan = order.entropy, stream.reading, stream.plan
+        reading, plan = stream.reading, stream.plan
         common = self._common(placement, self._draw_seeds(run))
         collate_fn = default_collate if is_default(loader.collate_fn) else loader.collate_fn
         user_code = reading.user_code or "the collate_fn" in placement.user_code
@@ -187,13 +192,13 @@ class StreamEpoch(Epoch):
             self._fetcher = _StreamFetcher(*common, works)
             prefetcher = self._start_workers(self._fetcher, loader.num_workers, False, lambda _, job: job)
             runner = Dispatcher(prefetcher, works, max(self._ahead, 1)).run
-        key = derive(run.base_seed, loader.ranks[0])
-        context: Context = stream.context(key, key, cuts=tuple(order.cuts), run=runner)
+        key, shared = order.keys or [derive(run.base_seed, loader.ranks[0])] * 2
+        context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner)
         size, counts = loader.batch_size or 1, plan.counts(context) if world > 1 else None
         total, order.held = step_sizes(counts, rank, size, loader.drop_last)
         position, rows, nominal = order.start
-        if order.held and rows and (own := min(nominal, (total or 0) - 1)) != rows:
-            position, rows = [position[0], position[1] + own - rows], own  # It is another rank's state.
+        if order.held and rows and own is None and (due := min(nominal, (total or 0) - 1)) != rows:
+            position, rows = [position[0], position[1] + due - rows], due  # It is another rank's state.
             if position[1] < 0:
                 position = [None, rows]
         self._last = None if counts is None or total is None or loader.drop_last else int(counts.max())
@@ -201,6 +206,8 @@ class StreamEpoch(Epoch):
         cutter = _Cutter(reader, reading, size, loader.drop_last, key, total, order.held, not user_code)
         self._batches = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
         self._coming: Any = None
+        self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}
+        stream.follow(self._running | {"position": position, "rows": rows})
         self._rows, self._others_go_on = rows, self._last is not None and nominal < self._last
 
     def _peek(self) -> Any:
@@ -229,7 +236,10 @@ class StreamEpoch(Epoch):
         (batch, run.cursor), self._coming = coming, None
         if not self._delivered:
             self._first_delivery()
+        if self._progress.current is not run:
+            self._progress.return_to(run)
         run.batches, self._rows = run.batches + 1, run.cursor[1]
+        self._stream.follow(self._running | {"position": run.cursor[0], "rows": self._rows})
         alone = self._last is None or run.cursor[2] >= self._last
         if alone and not self._loader.stop_together and self._peek() is None:
             self._progress.finish(run, self._holders)
@@ -249,7 +259,9 @@ class StreamEpoch(Epoch):
     def _leave_rest(self) -> None:
         """Count the rows that this rank had left when another ran out."""
         last = self._rows
-        if self._loader.stop_together and self._peek() is not None:
+        if self._loader.stop_together and self._peek() is not None and self._stream.plan.endless:
+            log.warning("Another rank has run out, so rank %d ends its endless stream.", self._loader.ranks[0])
+        elif self._loader.stop_together and self._peek() is not None:
             self._batches = itertools.chain([self._coming], self._batches)
             last = max(mark[1] for _, mark in self._batches)
             log.warning(

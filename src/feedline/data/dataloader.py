@@ -163,6 +163,7 @@ class DataLoader(stock.DataLoader[T]):
         self._progress.set_epoch(operator.index(epoch))
         for holder in epoch_holders(self):
             holder.set_epoch(epoch)
+        self._progress.note(epoch_holders(self))
 
     @_replaceable
     def skipped(self) -> list[Skipped]:
@@ -215,6 +216,7 @@ class DataLoader(stock.DataLoader[T]):
             "version": STATE_VERSION,
             "seed": self.seed,
             "sampler_seed": sampler_seed,
+            **({"entropy": self.dataset.entropy} if is_stream(self.dataset) else {}),  # type: ignore[attr-defined]
             **self._describe(),
         }
 
@@ -249,6 +251,8 @@ class DataLoader(stock.DataLoader[T]):
         self._engine.stop_workers()
         self._progress = Progress.load(state_dict, self)
         self.seed = self.seed if state_dict["seed"] is None else state_dict["seed"]
+        if is_stream(self.dataset):
+            self.dataset.entropy = state_dict["entropy"]  # type: ignore[attr-defined]
         if state_dict["sampler_seed"] is not None:
             Sampling.of(self).distributed.seed = state_dict["sampler_seed"]
 

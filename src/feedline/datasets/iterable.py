@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import multiprocessing
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -38,8 +40,53 @@ def _positive(name: str, value: int, least: int = 1) -> int:
     return operator.index(value)
 
 
-def _add_cell(name: str, column: Sequence[Any], _: Any, index: int) -> dict[str, Any]:
+def _add_cell(name: str, column: Sequence[Any], row: Any, index: int) -> dict[str, Any]:
+    if name in row:
+        raise ValueError(f"There is a column {name!r} already.")
+    if index >= len(column):
+        raise ValueError(f"The new column {name!r} has {len(column)} values, and the stream has more rows.")
     return {name: column[index]}
+
+
+class _SharedEpoch:
+    """Takes the `set_epoch` calls of a training process to the workers of torch's that are running already."""
+
+    def __init__(self, cells: Any = None, seen: int = 0, owner: int | None = None) -> None:
+        self.cells = cells or (multiprocessing.RawValue("q"), multiprocessing.RawValue("q"))  # The epoch, the calls.
+        self.seen, self.owner = seen, owner or os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        spawning = multiprocessing.context.get_spawning_popen() is not None
+        return _SharedEpoch, (self.cells, self.seen, self.owner) if spawning else ()
+
+    def latest(self, own: int) -> int:
+        epoch, calls = self.cells
+        return own if calls.value == self.seen or torch.utils.data.get_worker_info() is None else epoch.value
+
+    def told(self, value: int) -> _SharedEpoch:
+        """A worker's call is for itself alone, and so is that of another rank that has inherited the stream."""
+        in_worker = torch.utils.data.get_worker_info() is not None
+        shared = self if in_worker or self.owner == os.getpid() else _SharedEpoch()
+        epoch, calls = shared.cells
+        if not in_worker:
+            epoch.value, calls.value = value, calls.value + 1
+        shared.seen = calls.value
+        return shared
+
+
+class IterableColumn:
+    """The values of one column of a stream, or of a field within it."""
+
+    def __init__(self, source: Iterable[Any], name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A stream is indexed by a column's name, not by {name!r}. For rows, use skip and take.")
+        self.source, self.name = source, name
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row[self.name] for row in self.source)
+
+    def __getitem__(self, name: str) -> IterableColumn:
+        return IterableColumn(self, name)
 
 
 class IterableDataset(torch.utils.data.IterableDataset[Any]):
@@ -58,7 +105,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         self.ranks: tuple[int, int] | None = None  # Set by `split_dataset_by_node`.
         self.entropy = 0
         self._epoch = 0
-        self._shared_epoch: torch.Tensor | None = None
+        self._shared_epoch = _SharedEpoch()
         self._loaded: dict[str, Any] | None = None
         self._running: dict[str, Any] | None = None
 
@@ -84,12 +131,13 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             raise ValueError("Streams that are joined must all be split by node alike, or none of them.")
         alike = all(stream._format == streams[0]._format for stream in streams)
         dataset = cls(plan, info, split, streams[0]._format if alike else None)
-        dataset.ranks = streams[0].ranks
+        dataset.ranks, dataset.entropy = streams[0].ranks, next((s.entropy for s in streams if s.entropy), 0)
         return dataset.with_plan(plan)
 
     def with_plan(self, plan: Plan) -> Self:
         dataset = copy.copy(self)
-        dataset.plan, dataset._shared_epoch, dataset._loaded, dataset._running = plan, None, None, None
+        dataset.plan, dataset._loaded, dataset._running = plan, None, None
+        dataset._epoch, dataset._shared_epoch = self.epoch, _SharedEpoch()
         for cached in ("_sample", "_identity"):
             vars(dataset).pop(cached, None)
         if not plan.seeded:
@@ -137,16 +185,11 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
-        if self._shared_epoch is None or torch.utils.data.get_worker_info() is None:
-            return self._epoch
-        return int(self._shared_epoch)
+        return self._shared_epoch.latest(self._epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffles differ from epoch to epoch. Our loader moves it on by itself."""
-        self._epoch = epoch
-        if self._shared_epoch is None:  # So that torch's persistent workers see it change.
-            self._shared_epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
-        self._shared_epoch.fill_(int(epoch))
+        self._epoch, self._shared_epoch = epoch, self._shared_epoch.told(int(epoch))
 
     def context(self, key: int, common: int, **more: Any) -> Context:
         return Context(int(self.epoch), self.entropy, key, common if self.ranks is None else 0, **more)
@@ -167,18 +210,38 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         info = torch.utils.data.get_worker_info()
         return [list(self.ranks or (0, 1)), [0, 1] if info is None else [info.id, info.num_workers]]
 
+    def take_loaded(self) -> dict[str, Any] | None:
+        """The state that the iteration which now begins goes on from, if any."""
+        state, self._loaded = self._loaded, None
+        if state is None or state["epoch"] != self.epoch or state["key"] is None:
+            return None
+        self._check_place(state)  # It may have been loaded before the workers started.
+        return state
+
+    def follow(self, running: dict[str, Any]) -> None:
+        """Let `state_dict` give this iteration's epoch, key, common, cuts, position and rows."""
+        self._running = running
+
+    def _check_place(self, state: Mapping[str, Any]) -> None:
+        if state["place"] != self._place():
+            raise ValueError(
+                f"This state belongs to [rank, ranks] and [worker, workers] {state['place']}, not "
+                f"{self._place()}. feedline.DataLoader resumes on any number of workers, and a shuffled Parquet "
+                "stream on any number of ranks."
+            )
+
     def _open(self) -> tuple[Reader, dict[str, Any]]:
         (rank, _), (worker, workers) = self._place()
         plan = self.plan if workers == 1 else self.plan.split(Part(worker, workers, of_ranks=False))
-        state, self._loaded = self._loaded, None
-        if state is None or state["epoch"] != self.epoch or state["key"] is None:
+        if (state := self.take_loaded()) is None:
             generated = any(isinstance(getattr(step, "shards", None), GeneratorShards) for step in plan.walk())
             draws = generated or self._format.type == "custom" or any(step.work for step in plan.walk())
             key, info = derive(draw_seed(), rank) if draws else 0, torch.utils.data.get_worker_info()
             common = key if info is None else info.seed - info.id
-            state = {"epoch": int(self.epoch), "key": key, "common": common, "position": None, "rows": 0}
-        self._running = running = {name: state[name] for name in ("epoch", "key", "common", "position", "rows")}
-        return Reader(plan, self.context(running["key"], running["common"]), running["position"]), running
+            state = {"epoch": int(self.epoch), "key": key, "common": common, "cuts": [], "position": None, "rows": 0}
+        self._running = running = {name: state[name] for name in ("epoch", "key", "common", "cuts", "position", "rows")}
+        context = self.context(running["key"], running["common"], cuts=tuple(running["cuts"]))
+        return Reader(plan, context, running["position"]), running
 
     def _rows(self, reader: Reader, running: dict[str, Any]) -> Iterator[Any]:
         reading = self.reading
@@ -193,6 +256,9 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return self._rows(*self._open())
+
+    def __getitem__(self, column_name: str) -> IterableColumn:
+        return IterableColumn(self, column_name)
 
     def _batches(self, reader: Reader, running: dict[str, Any], size: int, drop_last: bool) -> Iterator[Any]:
         while (piece := reader.read(size)) is not None and (len(piece) == size or not drop_last):
@@ -219,12 +285,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             raise ValueError("This state was not saved by a feedline stream of this version.")
         if state_dict["data"] != self.identity():
             raise ValueError("This state was saved on other data: a file has changed, or the stream has other steps.")
-        if state_dict["place"] != self._place():
-            raise ValueError(
-                f"This state belongs to [rank, ranks] and [worker, workers] {state_dict['place']}, not "
-                f"{self._place()}. feedline.DataLoader resumes on any number of workers, and a shuffled Parquet "
-                "stream on any number of ranks."
-            )
+        self._check_place(state_dict)
         self._loaded, self.entropy = copy.deepcopy(dict(state_dict)), state_dict["entropy"]
         if state_dict["epoch"] > self.epoch:
             self.set_epoch(state_dict["epoch"])
@@ -257,7 +318,13 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         """A share of the whole shards."""
         if not 0 <= index < num_shards:
             raise ValueError(f"The index of a shard must be from 0 to {num_shards - 1}, not {index}.")
-        return self.with_plan(self.plan.sharded(num_shards, index, contiguous))
+        plan = self.plan.sharded(num_shards, index, contiguous)
+        if plan.num_shards == 0:
+            raise ValueError(
+                f"This stream has {self.num_shards} shards, so part {index} of {num_shards} would be empty. "
+                "split_dataset_by_node also divides a shard."
+            )
+        return self.with_plan(plan)
 
     def repeat(self, num_times: int | None) -> Self:
         """Without end for None. Each lap is shuffled anew."""
@@ -349,7 +416,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return self._change("renamed", dict(column_mapping), column_mapping)
 
     def add_column(self, name: str, column: Sequence[Any]) -> Self:
-        return self.map(functools.partial(_add_cell, name, column), with_indices=True)
+        added = self.map(functools.partial(_add_cell, name, column), with_indices=True)
+        return added.skip(0)  # A later shuffle or split must not get ahead of it, since cells go by row number.
 
     def cast(self, features: Features) -> Self:
         return self._change("cast", Features(features))

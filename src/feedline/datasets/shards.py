@@ -208,6 +208,8 @@ class GeneratorShards(SequentialShards):
     def __init__(
         self, generator: Callable[..., Iterable[Any]], arguments: dict[str, Any], features: Features | None
     ) -> None:
+        if not callable(generator):
+            raise TypeError(f"Pass the generator's function, so that each epoch can call it, not {generator!r}.")
         self.generator, self.arguments, self.features = generator, arguments, features
         lengths = {len(value) for value in arguments.values() if type(value) is list}
         if len(lengths) > 1:
@@ -240,5 +242,11 @@ class GeneratorShards(SequentialShards):
             if not part:
                 return
             if number >= skipped:
-                piece = Piece.of_objects(columns_of(part), len(part))
-                yield piece if self.features is None else piece.cast(self.features), [number, first]
+                yield self._piece(part), [number, first]
+
+    def _piece(self, rows: list[Any]) -> Piece:
+        columns = columns_of(rows)
+        if not self.features:
+            return Piece.of_objects(columns, len(rows))
+        declared = {name: columns.get(name, [None] * len(rows)) for name in self.features}
+        return Piece.of_objects(declared, len(rows)).cast(self.features)

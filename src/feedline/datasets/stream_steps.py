@@ -48,7 +48,7 @@ class _TableFunction:
 
 @dataclass
 class Filter(_TableFunction):
-    name, keeps_count = "filter", False
+    name, keeps_count, keeps_columns = "filter", False, True
 
     def compute(self, piece: Piece, index: int) -> np.ndarray:
         return self.call.keep(self._source(piece), range(len(piece)), index)
@@ -62,6 +62,8 @@ class Map(_TableFunction):
     """What the function returns stays as the objects that it is, unless there are `features`."""
 
     drop_last_batch: bool
+
+    keeps_columns = False
 
     @property
     def name(self) -> str:
@@ -96,7 +98,8 @@ class Map(_TableFunction):
         merged, features = Piece.join(parts) if parts else piece.cut(0, 0), self.call.features
         if features is None or not parts:
             return merged
-        return merged.cast({n: f for n, f in features.items() if merged.features.get(n) != f}).only(features)
+        merged = merged.cast({n: f for n, f in features.items() if merged.features.get(n) != f})
+        return merged.only({**features, **merged.features})
 
 
 def _tokens(piece: Piece, name: str) -> tuple[np.ndarray, np.ndarray] | None:

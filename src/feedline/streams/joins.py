@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,11 @@ class Concatenate(_Spreading):
     @property
     def num_shards(self) -> int:
         return sum(stream.num_shards for stream in self.streams)
+
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+        """Each input is dealt out from where the one before it stopped."""
+        dealt = itertools.accumulate((stream.num_shards for stream in self.streams), initial=0)
+        return self._each(lambda stream: stream.sharded(total, (number - next(dealt)) % total, contiguous))
 
     def counts(self, context: Context) -> Indices | None:
         counts: list[Any] = [stream.counts(context) for stream in self.streams]
@@ -126,6 +132,10 @@ class Mix(_Spreading):
     def seeded(self) -> bool:
         return (self.probabilities is None or self.seed is not None) and super().seeded
 
+    @property
+    def endless(self) -> bool:
+        return (any if self.until_all else all)(stream.endless for stream in self.streams)
+
     def describe(self) -> str:
         how = "in turn" if self.probabilities is None else f"by {list(self.probabilities)}, seed {self.seed}"
         return f"mix {how}, until {'all are' if self.until_all else 'one is'} exhausted{', restarting' * self.restarts}"
@@ -134,7 +144,7 @@ class Mix(_Spreading):
         if self.probabilities is None:
             return (np.arange(_DRAWS) + number * _DRAWS) % len(self.streams)
         seed = context.entropy if self.seed is None else self.seed
-        bits = np.random.PCG64(derive(seed, int(context.epoch), *context.lap) if context.epoch or context.lap else seed)
+        bits = np.random.PCG64(derive(seed, *context.turn) if any(context.turn) else seed)
         return np.random.Generator(bits.advance(number * _DRAWS)).choice(
             len(self.streams), _DRAWS, p=self.probabilities
         )

@@ -27,7 +27,7 @@ class Shuffling(NamedTuple):
 
     def rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
         seed = context.entropy if self.seed is None else self.seed
-        return np.random.default_rng(derive(seed, int(context.epoch), *context.lap, *purpose))
+        return np.random.default_rng(derive(seed, *context.turn, *purpose))
 
 
 class Part(NamedTuple):
@@ -62,6 +62,11 @@ class Plan(ABC):
     @property
     def seeded(self) -> bool:
         return all(upstream.seeded for upstream in self.inputs)
+
+    @property
+    def endless(self) -> bool:
+        """Whether it is known to go on for ever, if it has rows."""
+        return any(upstream.endless for upstream in self.inputs)
 
     @property
     def elastic(self) -> bool:

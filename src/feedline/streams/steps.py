@@ -14,7 +14,7 @@ from feedline.core import generators
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.streams.plan import Local, Plan, Step
+from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,9 @@ class Function(Protocol):
 
     @property
     def keeps_count(self) -> bool: ...
+
+    @property
+    def keeps_columns(self) -> bool: ...
 
     def unit(self, index: int, sample: Any) -> int:
         """How many rows to give it from row `index` on. `sample` is a chunk of them."""
@@ -108,16 +111,39 @@ class Apply(Local):
             index += len(chunk)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
+        if context.peeking and self.function.keeps_columns:
+            yield from self.upstream.open(context, cursor)
+            return
         for computed, (chunk, start) in context.run(self.work, self._jobs(context, cursor)):
             yield self.function.merge(chunk, computed), start
 
 
 @dataclass(frozen=True, eq=False)
 class Slice(Step):
-    """A later shuffle or split leaves its input alone, so it always picks the same rows in an epoch."""
+    """It always picks the same rows of an input that ends, so that a `take` and a `skip` stay apart.
+
+    A later shuffle or split leaves that input alone, and an earlier shuffle only reorders the rows in later epochs.
+    """
 
     start: int
     stop: int | None
+    reorders: bool = True
+
+    @property
+    def endless(self) -> bool:
+        return self.stop is None and self.upstream.endless
+
+    @property
+    def _pins(self) -> bool:
+        return not self.upstream.endless and (self.start, self.stop) != (0, None)
+
+    @property
+    def _shuffling(self) -> Shuffling | None:
+        """That of its input's rows, if they are shuffled."""
+        step = self.upstream
+        while isinstance(step, Step) and not isinstance(step, Window | Group):
+            step = step.upstream
+        return getattr(step, "shuffling", None)
 
     def counts(self, context: Context) -> Indices | None:
         counts = self.upstream.counts(context)
@@ -130,6 +156,11 @@ class Slice(Step):
         if context.peeking:
             yield from self.upstream.open(context, cursor)
             return
+        if self._pins:
+            if self.reorders and any(context.turn) and self._shuffling is not None:
+                yield from Window(dataclasses.replace(self, reorders=False), self._shuffling).open(context, cursor)
+                return
+            context = dataclasses.replace(context, pinned=len(context.lap))
         position, index = cursor or ([None, self.start], self.start)
         reader = Reader(self.upstream, context, position)
         while (self.stop is None or index < self.stop) and (count := reader.available()):
@@ -146,6 +177,10 @@ def in_lap(context: Context, lap: int) -> Context:
 @dataclass(frozen=True, eq=False)
 class Repeat(Local):
     times: int | None
+
+    @property
+    def endless(self) -> bool:
+        return self.times is None or self.upstream.endless
 
     def counts(self, context: Context) -> Indices | None:
         counts = None if self.times is None else self.upstream.counts(context)
