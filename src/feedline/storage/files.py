@@ -25,7 +25,7 @@ _PROBES = 4
 @functools.lru_cache(maxsize=8)
 def _archive(file: DataFile, version: Any, owner: int) -> zipfile.ZipFile:
     """Kept open, since listing a large one again for each member would take quadratic time."""
-    return zipfile.ZipFile(file.path if file.remote is None else RemoteFile(file.remote))
+    return zipfile.ZipFile(file.path if file.remote is None else RemoteFile(file.remote, ahead=False))
 
 
 @dataclass(frozen=True)

@@ -159,8 +159,10 @@ def _check_unchanged(remote: Remote, second: int) -> None:
 class RemoteFile(io.RawIOBase):
     """`fetch` takes any range. `read` goes in order, with several ranges under way once it has got going."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote, self._position, self._streak = remote, 0, 0
+    def __init__(self, remote: Remote, ahead: bool = True) -> None:
+        """A file that is never closed must not read `ahead`, since its threads would stay."""
+        self._remote, self._position, self._streak, self._ahead = remote, 0, 0, ahead
+        self._last = -1, b""
         self._whole: bytearray | None = None
         self._ranges: dict[int, Future[bytes]] = {}
         self._pool: ThreadPoolExecutor | None = None
@@ -209,6 +211,10 @@ class RemoteFile(io.RawIOBase):
         return bytes(data[: max(stop - start, 0)] if len(data) > stop - start else data)
 
     def _range(self, number: int) -> bytes:
+        if not self._ahead:
+            if self._last[0] != number:
+                self._last = number, self.fetch(number * _RANGE_BYTES, (number + 1) * _RANGE_BYTES)
+            return self._last[1]
         if number not in self._ranges or min(self._ranges) < number:
             self._streak = self._streak + 1 if number - 1 in self._ranges else 0
         self._pool = self._pool or ThreadPoolExecutor(_RANGES_AHEAD, "feedline")
