@@ -30,7 +30,7 @@ from feedline.data._progress import Pass
 from feedline.execution.dispatch import Dispatcher
 from feedline.execution.executor import Outcome
 
-_GROUP_ROWS = 1024  # Light batches are formatted together, up to this.
+_GROUP_ROWS = 2048  # Light batches are formatted together, up to this.
 
 log = logging.getLogger("feedline")
 

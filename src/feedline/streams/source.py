@@ -21,7 +21,7 @@ from feedline.streams import lanes
 from feedline.streams.plan import Part, Plan, Shuffling, Stride, Window
 
 _AHEAD_BYTES = 256 << 20
-_PICK_BYTES = 1 << 20  # A window is gathered in pieces that stay in the processor's cache.
+_PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
 
 
 class Shards(ABC):
