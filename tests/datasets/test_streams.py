@@ -434,3 +434,21 @@ def test_a_torchrun_job_stops_together_and_resumes_after_a_kill(tmp_path):
     assert len(whole[0]) == len(whole[1])
     lines = list(map(json.loads, whole[0] + whole[1]))
     assert sum(line["left"] if isinstance(line, dict) else len(line) for line in lines) == 2 * (201 - 15)
+
+
+def test_parts_agree_on_a_random_filter_before_take():
+    stream = (
+        Dataset.from_dict({"id": range(400)}).to_iterable_dataset().filter(lambda _: random.random() < 0.5).take(100)
+    )
+    by_rank = [row for rank in range(2) for row in split_dataset_by_node(stream, rank, 2)]
+    for seen in (ids(StockLoader(stream, 4, num_workers=2)), ids(by_rank)):
+        assert len(seen) == len(set(seen)) == 100
+
+
+def test_a_loaded_state_survives_a_format_and_is_not_lost_to_a_step(sources):
+    stream, resumed = sources["parquet"](), sources["parquet"]()
+    next(iter(stream))
+    resumed.load_state_dict(stream.state_dict())
+    assert ids(resumed.with_format("torch")) == list(range(1, 60))
+    with pytest.raises(ValueError, match="after the stream's last step"):
+        resumed.take(5)

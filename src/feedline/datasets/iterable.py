@@ -135,8 +135,10 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return dataset.with_plan(plan)
 
     def with_plan(self, plan: Plan) -> Self:
+        if self._loaded is not None and plan is not self.plan:
+            raise ValueError("This step would lose the state that was loaded. Load it after the stream's last step.")
         dataset = copy.copy(self)
-        dataset.plan, dataset._loaded, dataset._running = plan, None, None
+        dataset.plan, dataset._running = plan, None
         dataset._epoch, dataset._shared_epoch = self.epoch, _SharedEpoch()
         for cached in ("_sample", "_identity"):
             vars(dataset).pop(cached, None)

@@ -186,6 +186,9 @@ class Stride(Step):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         inner, before = cursor or (None, 0)
+        if any(step.work and not getattr(step, "keeps_count", False) for step in self.upstream.walk()):
+            # User code decides which rows there are, so all parts must draw alike.
+            context = dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
         for chunk, start in self.upstream.open(context, inner):
             picks = np.arange((self.part.number - before) % self.part.total, len(chunk), self.part.total)
             if len(picks):
