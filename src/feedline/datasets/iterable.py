@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import copy
 import functools
-import multiprocessing
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from feedline.core.batch import Batch
 from feedline.core.digest import digest
 from feedline.core.keys import RandomKey, derive, draw_seed
 from feedline.core.stream import Context, Reader
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.features import Features
-from feedline.datasets.formatting import Format, is_media
+from feedline.datasets.formatting import Format
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.piece import Piece
 from feedline.datasets.shards import GeneratorShards, narrowed
-from feedline.datasets.source import TableSource
+from feedline.datasets.shared_epoch import SharedEpoch
+from feedline.datasets.stream_reading import Reading
 from feedline.datasets.stream_steps import Filter, Map, Pack
 from feedline.streams.plan import Part, Plan, Shuffling
 from feedline.streams.source import Source
@@ -46,32 +44,6 @@ def _add_cell(name: str, column: Sequence[Any], row: Any, index: int) -> dict[st
     if index >= len(column):
         raise ValueError(f"The new column {name!r} has {len(column)} values, and the stream has more rows.")
     return {name: column[index]}
-
-
-class _SharedEpoch:
-    """Takes the `set_epoch` calls of a training process to the workers of torch's that are running already."""
-
-    def __init__(self, cells: Any = None, seen: int = 0, owner: int | None = None) -> None:
-        self.cells = cells or (multiprocessing.RawValue("q"), multiprocessing.RawValue("q"))  # The epoch, the calls.
-        self.seen, self.owner = seen, owner or os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        spawning = multiprocessing.context.get_spawning_popen() is not None
-        return _SharedEpoch, (self.cells, self.seen, self.owner) if spawning else ()
-
-    def latest(self, own: int) -> int:
-        epoch, calls = self.cells
-        return own if calls.value == self.seen or torch.utils.data.get_worker_info() is None else epoch.value
-
-    def told(self, value: int) -> _SharedEpoch:
-        """A worker's call is for itself alone, and so is that of another rank that has inherited the stream."""
-        in_worker = torch.utils.data.get_worker_info() is not None
-        shared = self if in_worker or self.owner == os.getpid() else _SharedEpoch()
-        epoch, calls = shared.cells
-        if not in_worker:
-            epoch.value, calls.value = value, calls.value + 1
-        shared.seen = calls.value
-        return shared
 
 
 class IterableColumn:
@@ -105,7 +77,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         self.ranks: tuple[int, int] | None = None  # Set by `split_dataset_by_node`.
         self.entropy = 0
         self._epoch = 0
-        self._shared_epoch = _SharedEpoch()
+        self._shared_epoch = SharedEpoch()
         self._loaded: dict[str, Any] | None = None
         self._running: dict[str, Any] | None = None
 
@@ -139,7 +111,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             raise ValueError("This step would lose the state that was loaded. Load it after the stream's last step.")
         dataset = copy.copy(self)
         dataset.plan, dataset._running = plan, None
-        dataset._epoch, dataset._shared_epoch = self.epoch, _SharedEpoch()
+        dataset._epoch, dataset._shared_epoch = self.epoch, SharedEpoch()
         for cached in ("_sample", "_identity"):
             vars(dataset).pop(cached, None)
         if not plan.seeded:
@@ -442,36 +414,6 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     def with_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> Self:
         """As `Dataset.with_transform`."""
         return self.with_format("custom", columns, output_all_columns, transform=transform)
-
-
-class Reading:
-    """The last step: from pieces to rows or a `Batch`, under a format."""
-
-    def __init__(self, format: Format) -> None:
-        self.format = format
-
-    @property
-    def user_code(self) -> bool:
-        transform = self.format.options.get("transform")
-        if not isinstance(transform, Mapping):
-            return transform is not None
-        from feedline.imaging.images import fuses_whole
-
-        return not all(map(fuses_whole, transform.values()))
-
-    def is_heavy(self, piece: Piece) -> bool:
-        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, piece.features.values()))
-
-    def source(self, piece: Piece) -> TableSource:
-        return piece.source(self.format)
-
-    def batch(self, piece: Piece, key: RandomKey) -> Batch:
-        return self.source(piece).read(range(len(piece)), key)
-
-    def rows(self, piece: Piece, key: RandomKey) -> list[Any]:
-        if self.format.type in ("arrow", "pandas"):
-            return [self.source(piece).batch(range(len(piece)))]
-        return self.batch(piece, key).rows()
 
 
 def _fresh_entropy() -> int:

@@ -1,0 +1,35 @@
+"""A stream's epoch, across processes."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from typing import Any
+
+import torch
+
+
+class SharedEpoch:
+    """Takes the `set_epoch` calls of a training process to the workers of torch's that are running already."""
+
+    def __init__(self, cells: Any = None, seen: int = 0, owner: int | None = None) -> None:
+        self.cells = cells or (multiprocessing.RawValue("q"), multiprocessing.RawValue("q"))  # The epoch, the calls.
+        self.seen, self.owner = seen, owner or os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        spawning = multiprocessing.context.get_spawning_popen() is not None
+        return SharedEpoch, (self.cells, self.seen, self.owner) if spawning else ()
+
+    def latest(self, own: int) -> int:
+        epoch, calls = self.cells
+        return own if calls.value == self.seen or torch.utils.data.get_worker_info() is None else epoch.value
+
+    def told(self, value: int) -> SharedEpoch:
+        """A worker's call is for itself alone, and so is that of another rank that has inherited the stream."""
+        in_worker = torch.utils.data.get_worker_info() is not None
+        shared = self if in_worker or self.owner == os.getpid() else SharedEpoch()
+        epoch, calls = shared.cells
+        if not in_worker:
+            epoch.value, calls.value = value, calls.value + 1
+        shared.seen = calls.value
+        return shared

@@ -1,0 +1,42 @@
+"""A stream's rows, as the user gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.core.batch import Batch
+from feedline.core.keys import RandomKey
+from feedline.datasets.formatting import Format, is_media
+from feedline.datasets.piece import Piece
+from feedline.datasets.source import TableSource
+
+
+class Reading:
+    """The last step: from pieces to rows or a `Batch`, under a format."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
+    @property
+    def user_code(self) -> bool:
+        transform = self.format.options.get("transform")
+        if not isinstance(transform, Mapping):
+            return transform is not None
+        from feedline.imaging.images import fuses_whole
+
+        return not all(map(fuses_whole, transform.values()))
+
+    def is_heavy(self, piece: Piece) -> bool:
+        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, piece.features.values()))
+
+    def source(self, piece: Piece) -> TableSource:
+        return piece.source(self.format)
+
+    def batch(self, piece: Piece, key: RandomKey) -> Batch:
+        return self.source(piece).read(range(len(piece)), key)
+
+    def rows(self, piece: Piece, key: RandomKey) -> list[Any]:
+        if self.format.type in ("arrow", "pandas"):
+            return [self.source(piece).batch(range(len(piece)))]
+        return self.batch(piece, key).rows()
