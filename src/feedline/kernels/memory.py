@@ -47,6 +47,19 @@ def move_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. It is only a hint, so any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place, number = pointer(builder, args[0], ir.IntType(8)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [place, number(0), number(3), number(1)])  # To read, at every level, as data.
+
+    return types.none(types.int64), emit
+
+
+@intrinsic
 def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Add to the 64-bit word at `address`, and return what it held before."""
 

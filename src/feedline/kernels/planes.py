@@ -97,15 +97,15 @@ def pad(image: Image, step: Any, top: int, left: int, height: int, width: int) -
     stop = max(min(columns - left, width), start)
     column_stride = image.strides[2]
     for plane in range(planes):
-        fill = np.uint8(step.fill[plane])
+        if constant:  # One long fill costs less than one for each short row.
+            whole, fill = bytes_at(row_address(result, np.int64(plane), np.int64(0))), np.uint8(step.fill[plane])
+            for place in range(result.strides[0]):
+                whole[place] = fill
         for y in range(height):
             target = row_address(result, np.int64(plane), y)
             to, inside = bytes_at(target), 0 <= top + y < rows
-            if constant:
-                for x in range(width):
-                    to[x] = fill
-                if not inside:
-                    continue
+            if constant and not inside:
+                continue
             row = top + y if inside else _fold(top + y, rows, step.method)
             source = row_address(image, min(plane, len(image) - 1), row)
             copy_row(target + start, source + (left + start) * column_stride, column_stride, stop - start)
@@ -121,6 +121,8 @@ def write_floats(target: int, channels: int, image: Image, tone: NDArray[np.floa
     """Write `(pixel / scale - mean) / std` densely. `tone` has one row of these three for each channel."""
     _, height, width = image.shape
     mirrored = image.strides[2] == -1
+    if width >= TILE and image.strides[1] == width and not mirrored:  # Rows without gaps are one long row.
+        height, width = 1, height * width
     for channel in range(channels):
         scale, mean, std = tone[channel, 0], tone[channel, 1], tone[channel, 2]
         for y in range(height):

@@ -14,13 +14,23 @@ from feedline.kernels import ops
 from feedline.kernels.colour import adjust, grey
 from feedline.kernels.draw import new_moves, resolve, scramble, uniform
 from feedline.kernels.jit import helper, kernel
-from feedline.kernels.memory import bytes_at, floats_at
+from feedline.kernels.memory import bytes_at, floats_at, prefetch
 from feedline.kernels.planes import Image, copy, copy_into, pad, write_floats
 from feedline.kernels.resize import resize
 from feedline.kernels.shelf import store
 
 # The cache keeps an image as it is after the leading fixed steps, unless they grow it by more than this.
 _MOST_GROWTH = 1.5
+_PAGE, _LINE = 4096, 64
+
+
+@helper
+def _fetch_ahead(view: Any) -> None:
+    """Shuffled thumbnails lie all over memory, and each ends before the processor's own prefetcher gets going."""
+    size = view.planes * view.height * view.width
+    if view.address and size <= _PAGE:
+        for offset in range(0, size + _LINE - 1, _LINE):
+            prefetch(view.address + offset)
 
 
 @helper
@@ -101,6 +111,8 @@ def render(
         view = views[i]
         if view.address == 0:
             continue
+        if i + 1 < len(views):
+            _fetch_ahead(views[i + 1])
         image = as_strided(
             carray(bytes_at(view.address), 1),
             (view.planes, view.height, view.width),
