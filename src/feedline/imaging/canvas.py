@@ -116,6 +116,14 @@ class Canvas:
         self.views.view(np.int64).reshape(len(self.views), -1)[number, : len(place)] = place
         self.paint(number, number + 1)
 
+    def paint_rows(self, images: NDArray[np.uint8], indices: NDArray[np.int64]) -> None:
+        """Render the whole batch from `images[indices]`, where they lie. The indices must be in range."""
+        place = (buffers.address_of(images), *images.shape[1:], *images.strides[1:])
+        fields = self.views.view(np.int64).reshape(len(self.views), -1)
+        fields[:, : len(place)] = place
+        fields[:, 0] += indices * images.strides[0]
+        self.paint(0, len(indices))
+
     def paint_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
         """Decode and render files in a row. `spans` has the address and size of each, and is used up."""
 

@@ -1,4 +1,4 @@
-"""Encoded images under a transform, as an indexed source: from the cache or decoded, straight to the batch buffer."""
+"""Images under a transform, as an indexed source: from the cache or their store, straight to the batch buffer."""
 
 from __future__ import annotations
 
@@ -30,25 +30,19 @@ def fuses_whole(transform: Any) -> bool:
     return fuse(tuple(map(read, transforms)), "pil", 3).length == len(transforms)
 
 
-class Images(ABC):
-    """The first transform is given a `kind` of image with `channels` channels.
+class Transformed(ABC):
+    """The first transform is given a `kind` of image with `channels` channels."""
 
-    `content` is equal for the same images, and keeps their place in the cache. With None, nothing is cached.
-    """
+    origin: str  # How the pixels are got, for `explain`.
 
-    def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
+    def __init__(self, transform: Any, kind: Kind, channels: int) -> None:
         transforms = flatten(transform)
         chain = tuple(map(read, transforms))
         opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
         self.program = fuse((opening, *chain), kind, 3)
         done = self.program.length - 1
         self.fused, self.rest, self.rest_chain = names(transforms[:done]), transforms[done:], chain[done:]
-
         load_kernels()
-        self.arena, self.table = planning.arena, 0
-        if self.arena is not None and content is not None:
-            cached = content, self.program.steps[: self.program.fixed]
-            self.table = planning.keep(cached, self._reserve_table, cached=True)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -58,20 +52,10 @@ class Images(ABC):
         """Where an error is."""
 
     @abstractmethod
-    def _stamps(self, indices: Indices) -> Indices:
-        """For each image a number that changes when it does. 0 keeps it out of the cache."""
-
-    @abstractmethod
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
-        """Paint the images `indices[start:stop]`."""
-
-    def _reserve_table(self) -> int:
-        assert self.arena is not None
-        self.arena.open()
-        return shelf.reserve(self.arena.address, self.arena.limit(), 8 * len(self))
+    def _paint(self, canvas: Canvas, indices: Indices) -> None: ...
 
     def traits(self) -> Traits:
-        notes = [f"images, fused: {', '.join(filter(None, ['decode', self.fused]))}"]
+        notes = [f"images, fused: {', '.join(filter(None, [self.origin, self.fused]))}"]
         notes += [f"image by image: {names(self.rest)}"] if self.rest else []
         user_code = (f"the transform {names(self.rest[:1])}",) if self.rest else ()
         return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
@@ -94,18 +78,50 @@ class Images(ABC):
 
     def _render(self, indices: Indices, key: RandomKey) -> Batch:
         canvas = Canvas(self.program, key, lambda number: self._name(int(indices[number])))
+        self._paint(canvas, indices)
+        return canvas.finish()
+
+
+class Images(Transformed):
+    """Encoded images.
+
+    `content` is equal for the same images, and keeps their place in the cache. With None, nothing is cached.
+    """
+
+    origin = "decode"
+
+    def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
+        super().__init__(transform, kind, channels)
+        self.arena, self.table = planning.arena, 0
+        if self.arena is not None and content is not None:
+            cached = content, self.program.steps[: self.program.fixed]
+            self.table = planning.keep(cached, self._reserve_table, cached=True)
+
+    @abstractmethod
+    def _stamps(self, indices: Indices) -> Indices:
+        """For each image a number that changes when it does. 0 keeps it out of the cache."""
+
+    @abstractmethod
+    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
+        """Paint the images `indices[start:stop]`."""
+
+    def _reserve_table(self) -> int:
+        assert self.arena is not None
+        self.arena.open()
+        return shelf.reserve(self.arena.address, self.arena.limit(), 8 * len(self))
+
+    def _paint(self, canvas: Canvas, indices: Indices) -> None:
         if not self.table:
             self._read(canvas, indices, 0, len(indices))
-            return canvas.finish()
+            return
         assert self.arena is not None
         misses = shelf.look_up(self.arena.address, self.table, indices, self._stamps(indices), canvas.views)
         if not misses:
             canvas.paint(0, len(indices))
-            return canvas.finish()
+            return
         edges = np.flatnonzero(np.diff(canvas.views["address"] == 0, prepend=False, append=False))
         canvas.paint(0, len(indices))
         if not self.arena.full:
             canvas.cache = self.arena.address, self.arena.limit(), self.program.fixed
         for start, stop in edges.reshape(-1, 2).tolist():
             self._read(canvas, indices, start, stop)
-        return canvas.finish()

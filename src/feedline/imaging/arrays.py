@@ -1,0 +1,59 @@
+"""Images that are the rows of one array. The kernel reads them where they lie, so there is nothing to cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core.batch import Indices
+from feedline.imaging.canvas import Canvas, resolve
+from feedline.imaging.images import Transformed
+from feedline.imaging.program import Program
+
+_PROBES = 64  # Images that go into the identity.
+
+
+def holds_images(data: Any) -> bool:
+    """Whether `data` is bytes in memory, shaped (images, height, width) or (images, height, width, 3)."""
+    if type(data) is torch.Tensor:
+        dense = data.dtype is torch.uint8 and data.is_cpu and data.layout == torch.strided and not data.is_nested
+    else:
+        dense = type(data) in (np.ndarray, np.memmap) and data.dtype == np.uint8
+    return dense and data.ndim >= 3 and data.shape[3:] in ((), (3,)) and 0 not in data.shape[1:]
+
+
+@functools.lru_cache(maxsize=256)
+def _sized(program: Program, height: int, width: int) -> Program:
+    """No draw changes the size of a result, so images of one size fix it."""
+    try:
+        return dataclasses.replace(program, size=resolve(program.records, 0, 0, height, width)[1:])
+    except ValueError:  # Rendering raises it again, and names the sample.
+        return program
+
+
+class ImageArray(Transformed):
+    """`data` is an array or a tensor that `holds_images`. The first transform is given PIL images."""
+
+    origin = "gather"
+
+    def __init__(self, data: Any, transform: Any) -> None:
+        super().__init__(transform, "pil", 1 if data.ndim == 3 else 3)
+        self.data, self.program = data, _sized(self.program, *data.shape[1:3])
+
+    def __len__(self) -> int:
+        return self.data.shape[0]
+
+    def identity(self) -> list[Any]:
+        return [len(self), np.asarray(self.data[:: max(len(self) // _PROBES, 1)])]
+
+    def _name(self, index: int) -> str:
+        return f"in image {index}"
+
+    def _paint(self, canvas: Canvas, indices: Indices) -> None:
+        # The view is not kept, since torch moves a tensor's memory when it shares it with a process.
+        array = self.data.numpy() if type(self.data) is torch.Tensor else self.data
+        canvas.paint_rows(array[:, None] if array.ndim == 3 else array.transpose(0, 3, 1, 2), indices)
