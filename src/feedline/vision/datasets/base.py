@@ -1,4 +1,4 @@
-"""What datasets of labelled image files have in common."""
+"""What datasets of labelled images have in common."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from feedline.core.batch import Batch, Column, Indices, Record, Rows
@@ -15,32 +14,41 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Planning, Traits, behaves_as, take_outside_loader
 from feedline.core.keys import RandomKey
 from feedline.imaging.files import ImageFiles, LoadedFiles, load_image
-from feedline.imaging.steps import flatten
 from feedline.vision.datasets.samples import Samples
 
 Transform = Callable[[Any], Any] | None
 
 
+def label_rows(labels: Iterable[Any]) -> Rows:
+    """Strings collate to the sequence that holds them, which for a field of torch's samples is a tuple."""
+    samples: Any = tuple(labels)
+    return Rows(samples)
+
+
 class Labelled:
     """Images with their labels."""
 
-    def __init__(self, images: Indexed, labels: NDArray[Any], target_transform: Transform) -> None:
+    def __init__(self, images: Indexed, labels: Any, target_transform: Transform) -> None:
         self.images, self.labels, self.target_transform = images, labels, target_transform
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.images)
+
+    def _take_labels(self, indices: Indices) -> Batch:
+        labels = self.labels[indices]
+        return label_rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
-        images, labels = self.images.take(indices, key), self.labels[indices]
+        images, labels = self.images.take(indices, key), self._take_labels(indices)
         if self.target_transform is None:
-            return Record([images, Rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")])
+            return Record([images, labels])
         targets = []
-        for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
+        for index, label in zip(indices.tolist(), labels.rows(), strict=True):
             try:
                 targets.append(self.target_transform(label))
             except Exception as error:
                 raise locate(error, f"in the label of sample {index}")
-        return Record([images, Rows(targets)])
+        return Record([images, label_rows(targets)])
 
     def traits(self) -> Traits:
         return self.images.traits() + Traits(user_code=("the target_transform",) if self.target_transform else ())
@@ -49,8 +57,37 @@ class Labelled:
         return [*self.images.identity(), len(self.labels) if self.labels.dtype == object else self.labels]
 
 
-class FileDataset(Dataset[tuple[Any, Any]]):
+class VisionDataset(Dataset[tuple[Any, Any]]):
     root: Any
+    transform: Transform
+    target_transform: Transform
+    __len__: Callable[[], int]
+
+    def transforms(self, image: Any, target: Any) -> tuple[Any, Any]:
+        """Apply `transform` and `target_transform`."""
+        return self._transformed(image, target)
+
+    def _transformed(self, image: Any, target: Any) -> tuple[Any, Any]:
+        """Apart from `transforms`, since subclasses often keep something of their own under that name."""
+        image = image if self.transform is None else self.transform(image)
+        return image, target if self.target_transform is None else self.target_transform(target)
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Dataset {type(self).__name__}",
+            f"Number of datapoints: {len(self)}",
+            f"Root location: {self.root}",
+            *self.extra_repr().splitlines(),
+        ]
+        for title, transform in (("Transform", self.transform), ("Target transform", self.target_transform)):
+            lines += [] if transform is None else f"{title}: {transform}".splitlines()
+        return "\n    ".join(lines)
+
+
+class FileDataset(VisionDataset):
     mode = "RGB"
 
     def __init__(self, transform: Transform, target_transform: Transform, loader: Transform, exif: bool) -> None:
@@ -82,12 +119,6 @@ class FileDataset(Dataset[tuple[Any, Any]]):
     def loader(self, loader: Transform) -> None:
         self._loader = loader
 
-    def transforms(self, image: Any, target: Any) -> tuple[Any, Any]:
-        """Apply `transform` and `target_transform`."""
-        for transform in flatten(self.transform):
-            image = transform(image)
-        return image, self.target_transform(target) if self.target_transform else target
-
     def __len__(self) -> int:
         return len(self._samples)
 
@@ -112,15 +143,6 @@ class FileDataset(Dataset[tuple[Any, Any]]):
 
     def __plan__(self, planning: Planning) -> Indexed | None:
         return self._indexed(planning) if behaves_as(self, FileDataset) else None
-
-    def __repr__(self) -> str:
-        lines = [
-            f"Dataset {type(self).__name__}",
-            f"Number of datapoints: {len(self)}",
-            f"Root location: {self.root}",
-        ]
-        lines += [] if self.transform is None else f"Transform: {self.transform}".splitlines()
-        return "\n    ".join(lines)
 
 
 def number_classes(classes: Iterable[str]) -> dict[str, int]:

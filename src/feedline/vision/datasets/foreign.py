@@ -6,10 +6,15 @@ import functools
 import sys
 from typing import Any
 
+import numpy as np
+import torch
+
 from feedline.core.indexed import Indexed, Planning, behaves_as
+from feedline.imaging.arrays import holds_images
 from feedline.imaging.files import ImageFiles, LoadedFiles
 from feedline.imaging.program import Kind
 from feedline.vision.datasets.base import Labelled
+from feedline.vision.datasets.in_memory import LabelledArray
 from feedline.vision.datasets.samples import Samples
 
 
@@ -25,9 +30,35 @@ def _decodes_as(loader: Any) -> Kind | None:
     return None
 
 
+class _TheirArray(LabelledArray):
+    def __init__(self, dataset: Any, int_labels: bool) -> None:
+        super().__init__(dataset, int_labels)
+        self.name = type(dataset).__name__
+
+    def identity(self) -> list[Any]:
+        """That of a dataset which is called as written, since saved states know these datasets by it."""
+        return [self.name, len(self)]
+
+
+def _reads_as(dataset: Any, base: Any) -> bool:
+    """A `__getitem__` that also returns the index is often patched into the class itself."""
+    return behaves_as(dataset, base) and getattr(base.__getitem__, "__module__", None) == base.__module__
+
+
 def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
-    if not behaves_as(dataset, sys.modules["torchvision"].datasets.DatasetFolder):
-        return None
+    theirs = sys.modules["torchvision"].datasets
+    if behaves_as(dataset, theirs.DatasetFolder):
+        return _plan_folder(dataset, planning)
+    if _reads_as(dataset, theirs.MNIST):
+        known = isinstance(dataset.data, torch.Tensor) and holds_images(dataset.data) and dataset.data.ndim == 3
+        return _TheirArray(dataset, int_labels=True) if known else None
+    if _reads_as(dataset, theirs.CIFAR10):
+        known = isinstance(dataset.data, np.ndarray) and holds_images(dataset.data)
+        return _TheirArray(dataset, int_labels=False) if known else None
+    return None
+
+
+def _plan_folder(dataset: Any, planning: Planning) -> Indexed | None:
     try:
         samples = list(map(tuple, dataset.samples))  # A pair that is a list could be edited unnoticed.
         paths, labels = planning.keep(samples, lambda: Samples(samples, dataset.root).arrays())
