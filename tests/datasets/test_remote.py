@@ -326,7 +326,9 @@ HUB = """
         files = huggingface_hub.list_repo_files(name, repo_type="dataset")
         assert [file for file in files if "train" in file] == ["data/train-00000-of-00001.parquet"]
 
-    make(ours, 7).push_to_hub("user/a", revision="next")
+    ours.load_dataset("user/b", streaming=True).filter(lambda row: row["n"] < 3).push_to_hub("user/c")
+    assert theirs.load_dataset("user/c").num_rows == {"train": 3, "test": 2}
+    make(ours, 7).to_iterable_dataset().push_to_hub("user/a", revision="next")
     assert len(ours.load_dataset("user/a", split="train", revision="next")) == 7
     assert len(ours.load_dataset("parquet", data_files="hf://datasets/user/a@next/data/train-*", split="train")) == 7
     assert len(ours.load_dataset("user/a", split="train")) == 5

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from helpers import through_json
+from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from feedline import DataLoader
 from feedline.datasets import Dataset, Features, IterableDataset, Value, concatenate_datasets, interleave_datasets
@@ -180,3 +181,31 @@ def test_features_need_no_filter_to_run_and_may_be_partial():
     assert list(sparse["x"]) == [None] * 70 + [1]
     with pytest.raises(TypeError, match="generator's function"):
         IterableDataset.from_generator(iter([]))
+
+
+def test_loading_a_state_goes_back_to_its_epoch():
+    stream = numbers().shuffle(0)
+    rows = iter(stream)
+    next(rows)
+    state, rest = stream.state_dict(), ids(rows)
+    list(DataLoader(stream, 20))
+    stream.load_state_dict(state)
+    assert ids(stream) == rest
+    stream.load_state_dict(state)
+    stream.set_epoch(2)
+    assert ids(stream) == in_epoch(stream, 2)
+
+
+def test_torchdatas_late_loading_does_not_undo_set_epoch():
+    loader, resumed = (TorchdataLoader(numbers().shuffle(0), 20) for _ in range(2))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    resumed.dataset.set_epoch(1)
+    assert ids(resumed) == in_epoch(loader.dataset, 1)
+
+
+def test_counting_what_an_endless_generator_has_left_ends(monkeypatch, caplog):
+    monkeypatch.setattr("feedline.data._stream_epoch.StreamEpoch._agree", lambda *_: False)
+    stream = IterableDataset.from_generator(lambda: ({"id": n} for n in itertools.count()))
+    loader = DataLoader(split_dataset_by_node(stream, 0, 2), 100, stop_together=True)
+    assert (list(loader), loader.left_over, "at least 10100 rows" in caplog.text) == ([], 10_100, True)

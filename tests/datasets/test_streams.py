@@ -346,6 +346,31 @@ def test_counts_that_differ_by_one_give_equal_steps_and_every_row(size, world, b
     assert (len(set(map(len, epochs))), sorted(ids(itertools.chain(*epochs)))) == (1, list(range(size)))
 
 
+@given(st.integers(8, 60), st.integers(2, 4), st.integers(3, 5), st.integers(1, 7), st.booleans())
+def test_repeats_and_concatenations_give_equal_steps(size, world, batch_size, times, drop_last):
+    stream = Dataset.from_dict({"id": range(size)}).to_iterable_dataset().shuffle(0)
+    joined = concatenate_datasets([stream.repeat(times), stream.skip(1)])
+    epochs = [list(loader) for loader in ranks(joined, world, batch_size, drop_last=drop_last)]
+    assert len(set(map(len, epochs))) == 1
+    assert drop_last or sorted(ids(itertools.chain(*epochs))) == sorted(ids(joined))
+
+
+@settings(max_examples=300)
+@given(st.integers(9, 40), st.integers(2, 4), st.lists(st.integers(2, 5), min_size=3, max_size=3), st.data())
+def test_steps_stay_equal_when_a_resume_changes_the_batch_size(size, world, batch_sizes, data):
+    stream, seen, state = Dataset.from_dict({"id": range(size)}).to_iterable_dataset().shuffle(0), [], None
+    for number, batch_size in enumerate(batch_sizes):
+        loaders = ranks(stream, world, batch_size, state)
+        steps = None if number == 2 else data.draw(st.integers(0, 5))
+        taken = [list(itertools.islice(loader, steps)) for loader in loaders]
+        assert len(set(map(len, taken))) == 1
+        seen += ids(itertools.chain(*taken))
+        state = through_json(loaders[data.draw(st.integers(0, world - 1))].state_dict())
+        if len(seen) >= size:
+            break
+    assert sorted(seen) == list(range(size))
+
+
 def test_explain_says_when_steps_cannot_be_equal(sources):
     stream = sources["parquet"]().shuffle(0)
     assert "no batch to split" in ranks(stream, 7, 1)[0].explain()

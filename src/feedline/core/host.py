@@ -1,7 +1,8 @@
-"""What this process has to work with: its memory, and its place among the ranks."""
+"""What this process has to work with: its memory, its place among the ranks, and who calls it."""
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,14 @@ def rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def called_from(*modules: str) -> bool:
+    """Whether a module whose name starts with one of these is on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(modules):
+        frame = frame.f_back
+    return frame is not None
 
 
 def local_ranks() -> int:

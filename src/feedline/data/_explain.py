@@ -9,6 +9,7 @@ import torch.utils.data as stock
 from feedline.core.indexed import Traits
 from feedline.data._engine import Engine, Placement, is_stream, place_work
 from feedline.data._orders import Sampling, has_hooks
+from feedline.data._steps import Share
 from feedline.data._stream_epoch import place_stream
 
 
@@ -84,13 +85,14 @@ def _equal_steps(loader: Any) -> str:
         return "yes: all stop with the first, and left_over counts the rest"
     if stream.ranks is None:
         return "yes, but each reads all the rows: see split_dataset_by_node"
-    counts = stream.plan.counts(stream.context(0, 0))
+    context = stream.context(0, 0)
+    counts, share = stream.plan.counts(context), Share.of(stream.plan, context, 0)
     if counts is None:
         return "no: the row counts are unknown (see stop_together)"
-    if counts.max() - counts.min() > 1:
+    if share is None:
         return f"no: the ranks have from {counts.min()} to {counts.max()} rows (see stop_together)"
-    if counts.max() > counts.min() and not loader.drop_last and ((loader.batch_size or 1) == 1 or not counts.min()):
-        return "no: the row counts differ by one, and there is no batch to split (see drop_last)"
+    if not (loader.drop_last or share.evens_out(loader.batch_size or 1)):
+        return "no: the row counts differ, and there is no batch to split (see drop_last)"
     return "yes"
 
 

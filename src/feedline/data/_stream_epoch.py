@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -27,10 +26,11 @@ from feedline.data._engine import Placement, place_work
 from feedline.data._epoch import Epoch
 from feedline.data._fetch import Fetcher, collate_batch, is_default
 from feedline.data._progress import Pass
+from feedline.data._steps import Cutter, Share
 from feedline.execution.dispatch import Dispatcher
 from feedline.execution.executor import Outcome
 
-_GROUP_ROWS = 2048  # Light batches are formatted together, up to this.
+_COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to as many as it has delivered.
 
 log = logging.getLogger("feedline")
 
@@ -39,16 +39,6 @@ def place_stream(loader: Any) -> Placement:
     steps = [step.describe() for step in loader.dataset.plan.walk() if step.work]
     steps += ["the transform"] * loader.dataset.reading.user_code
     return place_work(loader, Traits(user_code=tuple(f"the stream's {step}" for step in steps), sample_bytes=1 << 20))
-
-
-def step_sizes(counts: np.ndarray | None, rank: int, size: int, drop_last: bool) -> tuple[int | None, bool]:
-    """The rows that this rank delivers, and whether the ranks hold back a last row to make their steps equal."""
-    if counts is None or len(counts) == 1 or counts.max() - counts.min() > 1:
-        return None, False
-    least = int(counts.min())
-    if drop_last:
-        return least // size * size, False
-    return int(counts[rank]), counts.max() > least > 0 and least % size == 0 and size > 1
 
 
 @dataclass
@@ -94,12 +84,15 @@ class _StreamOrder:
     """What the pass saves: where the stream is, and how it was cut among the ranks."""
 
     def __init__(self, saved: dict[str, Any] | None, world: int) -> None:
-        self.world, self.held = world, False
+        self.world = world
+        self.share: Share | None = None  # Set if this pass may hold rows back.
+        self.held = False  # Whether each rank had exactly one row left at the start.
         self.cuts: list[list[int]] = []
         self.keys: list[int] | None = None  # Those of a state that was loaded into the stream itself.
         self.start: list[Any] = [None, 0, 0]  # The position, this rank's rows so far, and what full batches would be.
         if saved is not None:
             self.cuts, self.keys, self.start = saved["cuts"], saved["keys"], saved["cursor"]
+            self.held = saved["held"] and saved["world"] == world
             if saved["world"] != world:
                 self.cuts, self.start = [*self.cuts, [saved["world"], self.start[2], int(saved["held"])]], [None, 0, 0]
 
@@ -108,44 +101,12 @@ class _StreamOrder:
             "world": self.world,
             "cuts": self.cuts,
             "keys": self.keys,
-            "held": bool(self.held),
+            "held": self.held if cursor is None else self.share is not None and self.share.holds_back(cursor[2]),
             "cursor": cursor or self.start,
         }
 
     def after_exhaustion(self, generator: torch.Generator) -> torch.Generator:
         return generator
-
-
-@dataclass(frozen=True)
-class _Cutter:
-    """Cuts a stream into jobs for the finisher. It is apart from the iterator, so that dropping that ends it."""
-
-    reader: Reader
-    reading: Any
-    size: int
-    drop_last: bool
-    key: int
-    total: int | None
-    holds_back: bool
-    light: bool
-
-    def jobs(self, rows: int, nominal: int) -> Iterator[tuple[Any, Any]]:
-        reader, size = self.reader, self.size
-        while (self.total is None or rows < self.total) and (at_hand := reader.available()):
-            count = size
-            if self.light and not self.reading.is_heavy(reader.at_hand):
-                count = max(min(at_hand, _GROUP_ROWS) // size, 1) * size
-            if self.total is not None:
-                left = self.total - rows - (self.holds_back and self.total - rows > 1)
-                count = min(count, left if left < size else left // size * size)
-            (cursor, skip), piece = reader.position, reader.read(count)
-            if len(piece) < size and self.drop_last:
-                return
-            ends = range(size, len(piece), size)
-            marks = [[[cursor, skip + end], rows + end, nominal + end] for end in ends]
-            nominal += size * (len(ends) + 1)
-            yield (piece, size, self.key, rows), [*marks, [reader.position, rows + len(piece), nominal]]
-            rows += len(piece)
 
 
 def _finished(
@@ -194,16 +155,16 @@ class StreamEpoch(Epoch):
             runner = Dispatcher(prefetcher, works, max(self._ahead, 1)).run
         key, shared = order.keys or [derive(run.base_seed, loader.ranks[0])] * 2
         context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner)
-        size, counts = loader.batch_size or 1, plan.counts(context) if world > 1 else None
-        total, order.held = step_sizes(counts, rank, size, loader.drop_last)
+        size, share = loader.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
+        order.share = share if share and size > 1 and share.least and not loader.drop_last else None
         position, rows, nominal = order.start
-        if order.held and rows and own is None and (due := min(nominal, (total or 0) - 1)) != rows:
+        order.held = order.held and share is not None and share.holds_back(nominal)
+        if share and plan.elastic and own is None and (due := min(nominal, share.own - order.held)) != rows:
             position, rows = [position[0], position[1] + due - rows], due  # It is another rank's state.
             if position[1] < 0:
                 position = [None, rows]
-        self._last = None if counts is None or total is None or loader.drop_last else int(counts.max())
-        reader = Reader(plan, context, position)
-        cutter = _Cutter(reader, reading, size, loader.drop_last, key, total, order.held, not user_code)
+        self._last = None if share is None or loader.drop_last else share.most
+        cutter = Cutter(Reader(plan, context, position), reading, size, loader.drop_last, key, share, not user_code)
         self._batches = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
         self._coming: Any = None
         self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}
@@ -257,17 +218,17 @@ class StreamEpoch(Epoch):
         return bool(flag)
 
     def _leave_rest(self) -> None:
-        """Count the rows that this rank had left when another ran out."""
-        last = self._rows
+        """Count the rows that this rank had left when another ran out. They may have no end, so that has a bound."""
+        left, bound = 0, max(self._rows, _COUNTED_ROWS)
         if self._loader.stop_together and self._peek() is not None and self._stream.plan.endless:
             log.warning("Another rank has run out, so rank %d ends its endless stream.", self._loader.ranks[0])
         elif self._loader.stop_together and self._peek() is not None:
-            self._batches = itertools.chain([self._coming], self._batches)
-            last = max(mark[1] for _, mark in self._batches)
-            log.warning(
-                "Another rank has run out, so rank %d leaves out %d rows.", self._loader.ranks[0], last - self._rows
-            )
-        self._engine.left_over = last - self._rows
+            for _, mark in itertools.chain([self._coming], self._batches):
+                if (left := mark[1] - self._rows) > bound:
+                    break
+            count = f"at least {left}" if left > bound else left
+            log.warning("Another rank has run out, so rank %d leaves out %s rows.", self._loader.ranks[0], count)
+        self._engine.left_over = left
 
     def close(self) -> None:
         self._batches, self._coming = iter(()), None

@@ -6,6 +6,7 @@ Columns are decoded when the function first looks at them, and only what it has 
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -21,6 +22,7 @@ from feedline.datasets.encoding import Block, check_columns, encode_columns, no_
 from feedline.datasets.features import ClassLabel, Features, Objects, Value
 from feedline.datasets.formatting import is_media
 from feedline.datasets.source import TableSource
+from feedline.execution import awaiting
 
 _DELETED: Any = object()
 ORIGIN = "the result of map"
@@ -160,6 +162,10 @@ class Call:
     remove_columns: Sequence[str] = ()
     features: Features | None = None
 
+    @property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
     def _spans(self, source: TableSource, rows: range) -> list[range]:
         size = self.batch_size if self.batched else 1 if source.format.type in ("arrow", "pandas") else len(rows)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -189,16 +195,33 @@ class Call:
                     ] * self.with_rank
                     results.append(function(*arguments))
         except Exception as error:
-            raise locate(
-                error, f"in rows {indices[0]} to {indices[-1]}" if self.batched else f"in row {indices[len(results)]}"
-            )
+            raise self._located(error, indices, len(results))
         return columns, inputs, results
+
+    def _located(self, error: Exception, indices: range, done: int) -> Exception:
+        return locate(error, f"in rows {indices[0]} to {indices[-1]}" if self.batched else f"in row {indices[done]}")
+
+    def _calls(self, source: TableSource, rows: range, offset: int, rank: int | None) -> Iterator[tuple[Any, ...]]:
+        """Each span, and what `_call` gives for it. Coroutines all run together."""
+        calls = ((span, *self._call(source, span, offset, rank)) for span in self._spans(source, rows))
+        if not self.is_async:
+            yield from calls
+            return
+        started: list[Any] = [(*call, list(map(awaiting.start, coroutines))) for *call, coroutines in calls]
+        try:
+            for span, columns, inputs, futures in started:
+                for done, future in enumerate(futures):
+                    if isinstance(error := future.exception(), Exception):
+                        raise self._located(error, range(span.start + offset, span.stop + offset), done)
+                yield span, columns, inputs, [future.result() for future in futures]
+        finally:
+            for future in itertools.chain(*(call[-1] for call in started)):
+                future.cancel()
 
     def keep(self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None) -> np.ndarray:
         """For `filter`: which of the rows stay."""
         masks = []
-        for span in self._spans(source, rows):
-            results = self._call(source, span, offset, rank)[2]
+        for span, _, _, results in self._calls(source, rows, offset, rank):
             verdicts = results[0] if self.batched or source.format.type in ("arrow", "pandas") else results
             verdicts = verdicts.fill_null(False) if isinstance(verdicts, pa.Array | pa.ChunkedArray) else verdicts
             mask = (
@@ -218,8 +241,7 @@ class Call:
     ) -> Iterator[tuple[range, Mapping[str, Any], set[str]]]:
         """For `map`: the rows of each call or calls, the columns that were written, and those that were deleted."""
         kept = [name for name in source.table.views if name not in self.remove_columns]
-        for span in self._spans(source, rows):
-            columns, inputs, results = self._call(source, span, offset, rank)
+        for span, columns, inputs, results in self._calls(source, rows, offset, rank):
             written, dropped = (
                 self._from_table(results[0], kept) if columns is None else self._from_rows(columns, inputs, results)
             )

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.indexed import Indexed, Planning, behaves_as
+from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
 from feedline.datasets import disk, export, hf, making, mapping, selection
 from feedline.datasets.applying import Call, nothing
@@ -34,7 +35,6 @@ from feedline.storage.finding import Finder
 from feedline.streams.source import Source
 
 Path = str | os.PathLike[str]
-Names = str | Sequence[str]
 _ITERATED_BYTES = 1 << 20
 
 

@@ -54,7 +54,12 @@ class IterableDatasetDict(_Splits[IterableDataset]):
     cast, cast_column = _each("cast", IterableDataset), _each("cast_column", IterableDataset)
     select_columns, remove_columns = _each("select_columns", IterableDataset), _each("remove_columns", IterableDataset)
     rename_column, rename_columns = _each("rename_column", IterableDataset), _each("rename_columns", IterableDataset)
-    column_names = _by_split("column_names")
+    column_names, num_columns = _by_split("column_names"), _by_split("num_columns")
+
+    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:
+        """As `DatasetDict.push_to_hub`, by way of temporary files."""
+        splits = DatasetDict({split: stream.to_dataset() for split, stream in self.items()})
+        return splits.push_to_hub(repo_id, *args, **options)
 
 
 class DatasetDict(_Splits[Dataset]):

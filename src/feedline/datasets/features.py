@@ -292,6 +292,15 @@ def contains(feature: Any, kinds: Any) -> bool:
     return contains(feature.feature, kinds) if isinstance(feature, List) else isinstance(feature, kinds)
 
 
+def decoding(feature: Any, enable: bool) -> Any:
+    """With `decode` set so in each image and sound."""
+    if isinstance(feature, Mapping):
+        return {name: decoding(inner, enable) for name, inner in feature.items()}
+    if isinstance(feature, List):
+        return dataclasses.replace(feature, feature=decoding(feature.feature, enable))
+    return dataclasses.replace(feature, decode=enable) if isinstance(feature, Image | Audio) else feature
+
+
 class Features(dict[str, Any]):
     """The feature of each column. A dict of features is a struct.
 

@@ -16,6 +16,7 @@ import torch
 from feedline.core import buffers
 from feedline.core.batch import Batch, Column, Record, Rows, merge
 from feedline.core.errors import missing_extra
+from feedline.core.names import listed
 from feedline.core.ragged import columnar, lists
 from feedline.datasets.casting import list_parts
 from feedline.datasets.encoding import encode_columns, is_pil
@@ -57,8 +58,7 @@ class Format:
             raise TypeError(f"The {type} format has no option {unknown.pop()!r}. It has {sorted(_OPTIONS[type])}.")
         if options.get("layout", "CHW") not in ("CHW", "HWC"):
             raise ValueError(f'layout must be "CHW" or "HWC", not {options["layout"]!r}.')
-        listed = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
-        return cls(type, listed, output_all_columns, options)
+        return cls(type, None if columns is None else tuple(listed(columns)), output_all_columns, options)
 
     def following(self, renamed: Mapping[str, str], before: Any, after: Any) -> Format:
         """For a table whose columns have changed. New ones are formatted."""

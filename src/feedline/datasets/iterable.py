@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 
 from feedline.core.digest import digest
+from feedline.core.host import called_from
 from feedline.core.keys import RandomKey, derive, draw_seed
+from feedline.core.names import Names, listed
 from feedline.core.stream import Context, Reader
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.features import Features
@@ -23,11 +26,11 @@ from feedline.datasets.shards import GeneratorShards, narrowed
 from feedline.datasets.shared_epoch import SharedEpoch
 from feedline.datasets.stream_reading import Reading
 from feedline.datasets.stream_steps import Filter, Map, Pack
+from feedline.datasets.stream_transfer import Transfers
 from feedline.streams.plan import Part, Plan, Shuffling
 from feedline.streams.source import Source
 from feedline.streams.steps import Apply, Change, Group, Repeat, Slice
 
-Names = str | Sequence[str]
 STATE_VERSION = 1
 _ITERATED_ROWS = 256
 
@@ -61,7 +64,7 @@ class IterableColumn:
         return IterableColumn(self, name)
 
 
-class IterableDataset(torch.utils.data.IterableDataset[Any]):
+class IterableDataset(Transfers, torch.utils.data.IterableDataset[Any]):
     """Rows that are read as they are used. They come in the same order for any number of workers in our loader.
 
     >>> stream = load_dataset("json", data_files="s3://bucket/*.jsonl", split="train", streaming=True)
@@ -73,7 +76,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     def __init__(
         self, plan: Plan, info: DatasetInfo | None = None, split: str | None = None, format: Format | None = None
     ) -> None:
-        self.plan, self.info, self.split, self._format = plan, info or DatasetInfo(), split, format or Format()
+        self.plan, self._info, self.split, self._format = plan, info or DatasetInfo(), split, format or Format()
         self.ranks: tuple[int, int] | None = None  # Set by `split_dataset_by_node`.
         self.entropy = 0
         self._epoch = 0
@@ -112,7 +115,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         dataset = copy.copy(self)
         dataset.plan, dataset._running = plan, None
         dataset._epoch, dataset._shared_epoch = self.epoch, SharedEpoch()
-        for cached in ("_sample", "_identity"):
+        dataset._info = vars(self).get("info", self._info)
+        for cached in ("_sample", "_identity", "info"):
             vars(dataset).pop(cached, None)
         if not plan.seeded:
             dataset.entropy = self.entropy or _fresh_entropy()
@@ -133,7 +137,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
                 isinstance(step, Source) and isinstance(step.shards, GeneratorShards) and not step.shards.features
             ):
                 return None
-        piece = Reader(self.plan, Context(peeking=True)).read(1)
+        piece = next(self.plan.open(Context(peeking=True), None), [None])[0]
         return None if piece is None or piece.has_objects else Piece({}, piece.features, 0)
 
     @property
@@ -144,6 +148,14 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     @property
     def column_names(self) -> list[str] | None:
         return None if self._sample is None else list(self._sample.features)
+
+    @property
+    def num_columns(self) -> int | None:
+        return None if self._sample is None else len(self._sample.features)
+
+    @functools.cached_property
+    def info(self) -> DatasetInfo:  # type: ignore[override]
+        return dataclasses.replace(self._info, features=self.features)
 
     @property
     def num_shards(self) -> int:
@@ -234,14 +246,22 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     def __getitem__(self, column_name: str) -> IterableColumn:
         return IterableColumn(self, column_name)
 
-    def _batches(self, reader: Reader, running: dict[str, Any], size: int, drop_last: bool) -> Iterator[Any]:
-        while (piece := reader.read(size)) is not None and (len(piece) == size or not drop_last):
-            running["position"], running["rows"] = reader.position, running["rows"] + len(piece)
-            yield self.reading.source(piece).batch(range(len(piece)))
+    def pieces(self, size: int) -> Iterator[Piece]:
+        """An iteration, before any format."""
+        reader, running = self._open()
+
+        def read() -> Piece | None:
+            piece = reader.read(size)
+            running["position"], running["rows"] = reader.position, running["rows"] + len(piece or ())
+            return piece
+
+        return iter(read, None)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches of columns."""
-        return self._batches(*self._open(), _positive("batch_size", batch_size), drop_last_batch)
+        pieces = self.pieces(_positive("batch_size", batch_size))
+        kept = (piece for piece in pieces if len(piece) == batch_size or not drop_last_batch)
+        return (self.reading.source(piece).batch(range(len(piece))) for piece in kept)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
@@ -254,14 +274,15 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next iteration goes on from there, unless `set_epoch` chooses another epoch."""
+        """The next iteration goes on from there, unless a later `set_epoch` chooses another epoch."""
         if state_dict.get("version") != STATE_VERSION:
             raise ValueError("This state was not saved by a feedline stream of this version.")
         if state_dict["data"] != self.identity():
             raise ValueError("This state was saved on other data: a file has changed, or the stream has other steps.")
         self._check_place(state_dict)
         self._loaded, self.entropy = copy.deepcopy(dict(state_dict)), state_dict["entropy"]
-        if state_dict["epoch"] > self.epoch:
+        # torchdata hands a state over only as iteration begins, which is after the user's `set_epoch`.
+        if state_dict["epoch"] > self.epoch or not called_from("torchdata."):
             self.set_epoch(state_dict["epoch"])
 
     # Picking rows
@@ -300,6 +321,10 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             )
         return self.with_plan(plan)
 
+    def reshard(self) -> Self:
+        """Make each row group of Parquet, or block of a table, a shard. That matters only to `shard` and the ranks."""
+        return self.with_plan(self.plan.resharded())
+
     def repeat(self, num_times: int | None) -> Self:
         """Without end for None. Each lap is shuffled anew."""
         return self.with_plan(Repeat(self.plan, None if num_times is None else max(num_times, 0)))
@@ -307,7 +332,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     # Computing
 
     def _call(self, function: Any, input_columns: Names | None, batch_size: int | None, **how: Any) -> Call:
-        columns = [input_columns] if isinstance(input_columns, str) else input_columns
+        columns = None if input_columns is None else listed(input_columns)
         return Call(
             function, input_columns=columns, batch_size=batch_size if batch_size and batch_size > 0 else 2**62, **how
         )
@@ -325,7 +350,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         fn_kwargs: dict[str, Any] | None = None,
     ) -> Self:
         """As `Dataset.map`, as the rows are read. In our loader it runs on all the workers."""
-        removed = [remove_columns] if isinstance(remove_columns, str) else list(remove_columns or ())
+        removed = listed(remove_columns or ())
         how = {
             "with_indices": with_indices,
             "batched": batched,
@@ -358,9 +383,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
         `columns` are by default all that hold sequences of numbers, and the others are dropped.
         """
-        return self.with_plan(
-            Pack(self.plan, _positive("length", length), [columns] if isinstance(columns, str) else columns, drop_last)
-        )
+        return self.with_plan(Pack(self.plan, _positive("length", length), listed(columns or ()), drop_last))
 
     # Changing columns
 
@@ -371,13 +394,13 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return dataset
 
     def select_columns(self, column_names: Names) -> Self:
-        names = [column_names] if isinstance(column_names, str) else list(column_names)
+        names = listed(column_names)
         return self.with_plan(narrowed(self.plan, lambda present: [n for n in present if n in names]))._change(
             "only", names
         )
 
     def remove_columns(self, column_names: Names) -> Self:
-        names = [column_names] if isinstance(column_names, str) else list(column_names)
+        names = listed(column_names)
         plan = narrowed(
             self.plan, lambda present: [n for n in present if n not in names] if set(names) <= set(present) else []
         )
@@ -398,6 +421,10 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     def cast_column(self, column: str, feature: Any) -> Self:
         return self.cast(Features({column: feature}))
+
+    def decode(self, enable: bool = True, num_threads: int | None = None) -> Self:
+        """Give images and sounds decoded, or as bytes and paths. Workers decode them, whatever `num_threads` says."""
+        return self._change("decoding", enable)
 
     def with_format(
         self,

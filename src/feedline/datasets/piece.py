@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.batch import Indices
+from feedline.core.names import checked
 from feedline.datasets.casting import make_lists
 from feedline.datasets.columns import common_features
 from feedline.datasets.encoding import Block, encode_columns
-from feedline.datasets.features import Features, List, Objects, storage_type
+from feedline.datasets.features import Features, List, Objects, decoding, storage_type
 from feedline.datasets.formatting import Format, Formatter
 from feedline.datasets.gathering import Gatherer
 from feedline.datasets.source import TableSource
@@ -54,6 +55,10 @@ class Piece:
     def of_objects(cls, columns: Mapping[str, Sequence[Any]], length: int) -> Piece:
         return cls({name: list(cells) for name, cells in columns.items()}, dict.fromkeys(columns, _OBJECTS), length)
 
+    @classmethod
+    def empty(cls, features: Features) -> Piece:
+        return cls.of(pa.schema(features.type).empty_table(), features)
+
     def __len__(self) -> int:
         return self.length
 
@@ -86,10 +91,7 @@ class Piece:
         return TableSource(self, format)  # type: ignore[arg-type]
 
     def check(self, names: Any) -> list[str]:
-        listed = [names] if isinstance(names, str) else list(names)
-        if missing := [name for name in listed if name not in self.columns]:
-            raise ValueError(f"There is no column {missing[0]!r}. The columns are {list(self.columns)}.")
-        return listed
+        return checked(names, self.columns)
 
     def only(self, names: Any) -> Piece:
         listed = self.check(names)
@@ -127,6 +129,9 @@ class Piece:
                 *encode_columns({name: self.columns[name] for name in features}, features, origin="the stream")[:2]
             )
         )
+
+    def decoding(self, enable: bool) -> Piece:
+        return Piece(self.columns, decoding(self.features, enable), self.length)
 
     def conformed(self, features: Features) -> Piece:
         return Piece.of(self.block().conform(features), features)

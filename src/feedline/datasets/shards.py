@@ -70,6 +70,9 @@ class _Files(Shards):
     def features(self) -> Features:
         return self.declared or self._first_features()
 
+    def blank(self) -> Piece:
+        return Piece.empty(self.features)
+
     def _piece(self, table: pa.Table, file: DataFile, first_row: int) -> Piece:
         features, block = self.features, Block.of(table, str(file), first_row)
         for name, feature in block.features.items() if self.declared is None else ():
@@ -184,6 +187,9 @@ class TableShards(CountedShards):
         tags = [file.content_tag(0) for file in (self.files or {}).values()]
         return digest([TableSource(self.table, Format()).identity(), tags])
 
+    def blank(self) -> Piece:
+        return Piece.empty(self.table.features)
+
     def sizes(self, shard: int) -> Indices:
         length = len(shard_rows(len(self.table), self.count, shard, True))
         rows = np.diff(np.append(np.arange(0, length, self._rows), length))
@@ -226,6 +232,9 @@ class GeneratorShards(SequentialShards):
 
     def identity(self) -> Any:
         return digest([self.describe(), self.arguments])
+
+    def blank(self) -> Piece | None:
+        return Piece.empty(self.features) if self.features else None
 
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
         arguments = {name: v[shard : shard + 1] if type(v) is list else v for name, v in self.arguments.items()}

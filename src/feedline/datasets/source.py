@@ -101,6 +101,8 @@ class TableSource:
 
     def read(self, rows: tables.Rows, key: RandomKey | None = None) -> Batch:
         if self.transform is None:
+            if not self.names:
+                return Rows([{} for _ in rows])
             record = Record([self.column(name, rows, key) for name in self.names], self.names)
             return Converted(record, self.formatter) if self._wraps else record
         result = self.transformed(rows)

@@ -24,6 +24,7 @@ from feedline.storage.types import is_list, is_number
 from feedline.streams.plan import Local
 
 _WARM_UP = 1024  # Until this row units are small, so that a short stream reaches every worker and starts soon.
+_AWAITED = 64  # The fewest calls of a coroutine function to have under way together.
 
 
 @dataclass
@@ -37,7 +38,8 @@ class _TableFunction:
 
     def unit(self, index: int, sample: Piece) -> int:
         rows = 16 if index < _WARM_UP or any(map(is_media, sample.features.values())) else 256
-        return max(rows // self.call.batch_size, 1) * self.call.batch_size if self.call.batched else rows
+        size = self.call.batch_size if self.call.batched else 1
+        return max(rows // size, _AWAITED if self.call.is_async else 1) * size
 
     def _source(self, piece: Piece) -> TableSource:
         format = self.format
@@ -121,7 +123,7 @@ class Pack(Local):
     """A cursor is that of the chunk which holds the first token not yet given, and that token's place in it."""
 
     length: int
-    columns: Sequence[str] | None
+    columns: Sequence[str]
     drop_last: bool
 
     def describe(self) -> str:

@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
+from feedline.core.names import checked
 from feedline.datasets.casting import cast
 from feedline.datasets.features import Features, from_type
 from feedline.datasets.gathering import Gatherer
@@ -187,10 +188,7 @@ class Table:
 
     def check(self, names: Any) -> list[str]:
         """`names`, one or several, as a list."""
-        listed = [names] if isinstance(names, str) else list(names)
-        if missing := [name for name in listed if name not in self.views]:
-            raise ValueError(f"There is no column {missing[0]!r}. The columns are {list(self.views)}.")
-        return listed
+        return checked(names, self.views)
 
     def only(self, names: Sequence[str]) -> Table:
         return Table({name: self.views[name] for name in self.check(names)}, self.features)

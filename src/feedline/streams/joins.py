@@ -43,6 +43,9 @@ class _Spreading(_Joined):
     def reordered(self, shuffling: Shuffling) -> Plan:
         return self._each(lambda stream: stream.reordered(shuffling))
 
+    def resharded(self) -> Plan:
+        return self._each(lambda stream: stream.resharded())
+
     def split(self, part: Part) -> Plan:
         return self._each(lambda stream: stream.split(part))
 

@@ -90,6 +90,9 @@ class Plan(ABC):
     def reordered(self, shuffling: Shuffling) -> Plan:
         return self
 
+    def resharded(self) -> Plan:
+        return self
+
     def split(self, part: Part) -> Plan:
         return Stride(self, part)
 
@@ -135,6 +138,9 @@ class Local(Step):
     def reordered(self, shuffling: Shuffling) -> Plan:
         return self.over(self.upstream.reordered(shuffling))
 
+    def resharded(self) -> Plan:
+        return self.over(self.upstream.resharded())
+
     def split(self, part: Part) -> Plan:
         return self.over(self.upstream.split(part))
 
@@ -159,11 +165,14 @@ class Window(Local):
         return f"shuffle in windows of {self.shuffling.buffer_size}, seed {self.shuffling.seed}"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
+        if context.peeking:
+            yield from self.upstream.open(context, cursor)
+            return
         position, number = cursor or (None, 0)
         reader = Reader(self.upstream, context, position)
         while reader.available():
             position = reader.position
-            window = reader.read(1 if context.peeking else self.shuffling.buffer_size)
+            window = reader.read(self.shuffling.buffer_size)
             yield (
                 window.pick(self.shuffling.rng(context, "window", number).permutation(len(window))),
                 [position, number],

@@ -36,6 +36,10 @@ class Shards(ABC):
     @abstractmethod
     def identity(self) -> Any: ...
 
+    def blank(self) -> Any:
+        """A chunk with the columns and no rows, if those are known."""
+        return None
+
 
 class SequentialShards(Shards):
     """Each can only be read from one end."""
@@ -78,6 +82,28 @@ class CountedShards(Shards):
             lambda row: row[3] / _AHEAD_BYTES,
             queued,
         )
+
+
+class _Blocks(CountedShards):
+    """Each of some blocks as a shard of its own."""
+
+    def __init__(self, whole: CountedShards, blocks: Indices) -> None:
+        self._whole, self._blocks, self.threads = whole, blocks, whole.threads
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def describe(self) -> str:
+        return f"{self._whole.describe()}, as {len(self)} shards"
+
+    def identity(self) -> Any:
+        return [self._whole.identity(), self._blocks]
+
+    def sizes(self, shard: int) -> Indices:
+        return self._blocks[shard : shard + 1, 2:]
+
+    def read(self, shard: int, block: int) -> Any:
+        return self._whole.read(*self._blocks[shard, :2].tolist())
 
 
 @dataclass(frozen=True)
@@ -179,6 +205,11 @@ class Source(Plan):
             shuffling = Shuffling(seed, size, shuffling.inputs, earlier.rows or shuffling.rows)
         return dataclasses.replace(self, shuffling=shuffling)
 
+    def resharded(self) -> Plan:
+        if not isinstance(self.shards, CountedShards) or not len(blocks := self._blocks()):
+            return self
+        return dataclasses.replace(self, shards=_Blocks(self.shards, blocks), chosen=range(len(blocks)))
+
     def split(self, part: Part) -> Plan:
         return dataclasses.replace(self, parts=(*self.parts, part))
 
@@ -223,7 +254,7 @@ class Source(Plan):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         if context.peeking:
-            return _InOrder(self.shards, self.chosen).open(context, cursor)
+            return self._peek(context, cursor)
         if self._in_lanes:
             return self._lane(context, cursor or 0)
         numbers, strides = self._deal(self._order(context), self.parts)
@@ -232,6 +263,11 @@ class Source(Plan):
             width = max(min(self.shuffling.inputs, len(numbers)), 1)
             plan = _InOrder(self.shards, numbers, width, max(self.shuffling.buffer_size // width, 1))
         return functools.reduce(Stride, strides, plan).open(context, cursor)
+
+    def _peek(self, context: Context, cursor: Cursor) -> Chunks:
+        yield from _InOrder(self.shards, self.chosen).open(context, cursor)
+        if (blank := self.shards.blank()) is not None:
+            yield blank, None
 
     def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.Window, int, int]]]:
         """The permuted blocks, and from `row` on the windows that this part reads, with the places that it takes."""

@@ -1,0 +1,23 @@
+"""Running users' coroutines from plain code."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+
+@functools.cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for the life of a process, since clients and semaphores are bound to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="feedline-async", daemon=True).start()
+    return loop
+
+
+def start(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop(os.getpid()))
