@@ -133,3 +133,12 @@ class Made(torch.utils.data.Dataset):
 
 def flat(batches):
     return [value for batch in batches for value in (batch[0] if isinstance(batch, list) else batch).tolist()]
+
+
+def run_ranks(folder, code, *args, succeeds=True):
+    """Run `code` under torchrun, as two processes on loopback."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script(folder, code)[1], *map(str, args)]
+    done = subprocess.run(launch, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert (done.returncode == 0) == succeeds, done.stderr
+    return done.stdout

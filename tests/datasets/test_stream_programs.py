@@ -146,7 +146,7 @@ def test_a_workers_set_epoch_is_its_own():
 
 
 def test_an_endless_rank_stops_when_another_has_run_out(monkeypatch):
-    monkeypatch.setattr("feedline.data._stream_epoch.StreamEpoch._agree", lambda *_: False)
+    monkeypatch.setattr("feedline.data._plan_epoch.PlanEpoch._agree", lambda *_: False)
     assert list(DataLoader(split_dataset_by_node(numbers().repeat(None), 0, 2), 4, stop_together=True)) == []
 
 
@@ -205,7 +205,7 @@ def test_torchdatas_late_loading_does_not_undo_set_epoch():
 
 
 def test_counting_what_an_endless_generator_has_left_ends(monkeypatch, caplog):
-    monkeypatch.setattr("feedline.data._stream_epoch.StreamEpoch._agree", lambda *_: False)
+    monkeypatch.setattr("feedline.data._plan_epoch.PlanEpoch._agree", lambda *_: False)
     stream = IterableDataset.from_generator(lambda: ({"id": n} for n in itertools.count()))
     loader = DataLoader(split_dataset_by_node(stream, 0, 2), 100, stop_together=True)
     assert (list(loader), loader.left_over, "at least 10100 rows" in caplog.text) == ([], 10_100, True)

@@ -6,8 +6,6 @@ import multiprocessing
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -15,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import assert_resumes_at_every_step, assert_same, photo, script, through_json
+from helpers import assert_resumes_at_every_step, assert_same, photo, run_ranks, through_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
@@ -445,13 +443,8 @@ JOB = """
 
 def test_a_torchrun_job_stops_together_and_resumes_after_a_kill(tmp_path):
     write(tmp_path / "data", [90, 70, 41])
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script(tmp_path, JOB)[1], tmp_path]
     for mode in ("whole", "kill", "resume"):
-        done = subprocess.run(
-            [*launch, mode], capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        )
-        assert (done.returncode == 0) == (mode != "kill"), done.stderr
+        run_ranks(tmp_path, JOB, tmp_path, mode, succeeds=mode != "kill")
     whole, cut = (
         [(tmp_path / f"{name}{rank}").read_text().splitlines() for rank in range(2)] for name in ("whole", "cut")
     )

@@ -109,7 +109,11 @@ class Record(Batch):
             fields = None
         if fields is None:
             return super().collate()  # It fails too, but can name the field.
-        return fields if self.names is None else dict(zip(self.names, fields, strict=True))
+        if self.names is not None:
+            return dict(zip(self.names, fields, strict=True))
+        # Strings collate to the sequence that holds them, which for a field of a tuple is a tuple.
+        unchanged = [field is getattr(part, "samples", None) for field, part in zip(fields, self.fields, strict=True)]
+        return [tuple(field) if same else field for field, same in zip(fields, unchanged, strict=True)]
 
     def merge(self, parts: Sequence[Record], places: Sequence[Indices]) -> Batch | None:
         if any(part.names != self.names or len(part.fields) != len(self.fields) for part in parts):

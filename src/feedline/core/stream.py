@@ -48,6 +48,8 @@ class Context:
     lap: tuple[int, ...] = ()  # Which repetition this is, for each step that repeats.
     cuts: tuple[Sequence[int], ...] = ()  # See `streams.lanes`.
     run: Runner = run_inline
+    seeds: bool = True  # Whether the global generators are seeded around user code. Threads cannot have that.
+    shares: bool = True  # Whether the branches of a fork read their input together. After a resume they cannot.
     peeking: bool = False  # Any rows will do: only their columns are wanted.
     pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.
 

@@ -26,14 +26,16 @@ pin_memory: Callable[[Any], Any] = _pin_memory.pin_memory
 share_seed_between_ranks = _dataloader._share_dist_seed
 
 
-def set_worker_info(info: WorkerInfo) -> None:
+def set_worker_info(info: WorkerInfo | None) -> None:
     """Make `torch.utils.data.get_worker_info()` return `info` in this process."""
     _worker._worker_info = info
 
 
 def unwrap_pipe(dataset: Any) -> Any:
     """The pipe that the user gave to a loader, which torch's constructor wraps."""
-    return vars(dataset)["_datapipe"] if isinstance(dataset, _datapipe._DataPipeSerializationWrapper) else dataset
+    while isinstance(dataset, _datapipe._DataPipeSerializationWrapper):
+        dataset = vars(dataset)["_datapipe"]
+    return dataset
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -6,11 +6,14 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_convert
 
 from feedline.core.arena import Arena
 from feedline.core.buffers import BufferPool
 from feedline.core.indexed import Indexed, Planning, Traits
+from feedline.core.quorum import Quorum
+from feedline.core.torch_private import unwrap_pipe
+from feedline.data import backward_compatibility
 from feedline.data._fetch import Fetcher, Place, Skipped, is_default
 from feedline.data._orders import has_hooks
 from feedline.data._plan import plan
@@ -35,16 +38,22 @@ def is_stream(dataset: Any) -> bool:
     return getattr(getattr(type(dataset), "__iter__", None), "__module__", "") == "feedline.datasets.iterable"
 
 
+def is_pipe(dataset: Any) -> bool:
+    """Whether it is one of our iterable pipes. This does not import them."""
+    return hasattr(type(unwrap_pipe(dataset)), "itemwise")
+
+
 def place_work(loader: Any, traits: Traits) -> Placement:
     dataset, user_code = loader.dataset, list(traits.user_code)
     if isinstance(dataset, IterableDataset):
-        user_code += [] if is_stream(dataset) else [f"{type(dataset).__name__}.__iter__"]
+        user_code += [] if is_stream(dataset) or is_pipe(dataset) else [f"{type(dataset).__name__}.__iter__"]
     elif loader.batch_sampler is None or has_hooks(dataset):
         user_code.append(f"{type(dataset).__name__}.__getitem__")
     built_in = is_default(loader.collate_fn) or type(loader.collate_fn) is PadCollate
-    if (loader.batch_sampler is not None or loader.batch_size is not None) and not built_in:
+    batched = loader.batch_sampler is not None or loader.batch_size is not None
+    if not built_in and (batched or (is_pipe(dataset) and loader.collate_fn is not default_convert)):
         user_code.append("the collate_fn")
-    if loader.worker_init_fn is not None and loader.num_workers:
+    if loader.worker_init_fn not in (None, backward_compatibility.worker_init_fn) and loader.num_workers:
         user_code.append("the worker_init_fn")
     found = tuple(dict.fromkeys(user_code))
     if loader.num_workers == 0:
@@ -69,7 +78,8 @@ class Engine:
         self.skipped: dict[str, Skipped] = {}
         self.shards_itself = False  # What an earlier pass has found out about an iterable dataset.
         self.left_over = 0
-        self.group: Any = None  # On gloo, for the ranks to stop together.
+        self.quorum = Quorum()
+        self.piping: tuple[str, list[Any]] | None = None  # The identity of a pipe, and the stores of its caches.
         self._persistent: Executor | None = None
         self._borrower: weakref.ref[Any] | None = None
 

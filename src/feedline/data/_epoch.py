@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from feedline.core.keys import draw_seed
+from feedline.core.quorum import joined_ranks
 from feedline.core.torch_private import share_seed_between_ranks
-from feedline.data._engine import Engine, Placement
+from feedline.data._engine import Engine, Placement, is_pipe
 from feedline.data._fetch import Fetcher
 from feedline.data._lanes import Checkpoint
 from feedline.data._progress import Pass, Progress, epoch_holders
@@ -65,14 +65,14 @@ class Epoch(ABC):
         loader, progress = self._loader, self._progress
         if not run.resumed:
             if isinstance(loader.dataset, IterDataPipe):
-                run.pipe_seed = self._pipe_seed()
+                run.pipe_seed = self._draw_pipe_seed()
             if loader.seed is not None:
                 run.base_seed = progress.seed_for(loader.seed, "pass")
             elif loader.persistent_workers and progress.worker_seed is not None:
                 run.base_seed = progress.seed_for(progress.worker_seed, "pass")
             else:
                 run.base_seed = draw_seed(loader.generator)
-                if run.pipe_seed is not None and loader.num_workers:
+                if run.pipe_seed is not None and loader.num_workers and not is_pipe(loader.dataset):
                     draw_seed(loader.generator)  # As its workers start, torch draws a pipe seed that it never uses.
         if not loader.persistent_workers:
             return run.base_seed
@@ -80,11 +80,11 @@ class Epoch(ABC):
             progress.worker_seed = run.base_seed
         return progress.worker_seed
 
-    def _pipe_seed(self) -> int:
+    def _draw_pipe_seed(self, shared: bool = True) -> int:
         generator = self._loader.generator
         if self._loader.seed is not None:
             generator = torch.Generator().manual_seed(self._progress.seed_for(self._loader.seed, "pipe"))
-        group = dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
+        group = self._engine.quorum.group if shared and joined_ranks()[1] > 1 else None
         return share_seed_between_ranks(generator, group)
 
     def _carried(self) -> list[Checkpoint]:

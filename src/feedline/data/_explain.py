@@ -7,7 +7,7 @@ from typing import Any
 import torch.utils.data as stock
 
 from feedline.core.indexed import Traits
-from feedline.data._engine import Engine, Placement, is_stream, place_work
+from feedline.data._engine import Engine, Placement, is_pipe, is_stream, place_work
 from feedline.data._orders import Sampling, has_hooks
 from feedline.data._steps import Share
 from feedline.data._stream_epoch import place_stream
@@ -111,6 +111,12 @@ def explain(loader: Any, engine: Engine) -> Explanation:
     if is_stream(dataset):
         traits, placement = Traits(tuple(step.describe() for step in dataset.plan.walk())), place_stream(loader)
         promises = _stream_promises(loader, placement)
+    elif is_pipe(dataset):
+        from feedline.data._pipe_epoch import Piping
+
+        piping = Piping.of(loader)
+        traits, placement = Traits(tuple(step.describe() for step in piping.plan.walk())), piping.placement
+        promises = piping.promises(loader, _randomness(placement))
     elif isinstance(dataset, stock.IterableDataset):
         traits = Traits((f"{type(dataset).__name__}.__iter__, called as written",))
         promises = _iterable_promises(loader, placement := place_work(loader, traits))

@@ -28,7 +28,8 @@ def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | Non
     # User code must get the kind of index that it would get from torch, such as a tensor.
     if indices is None or (isinstance(source, Called) and type(listed[0]) is not int):
         return None
-    return Picked(source, indices)
+    by_name = type(listed[0]) is not int and getattr(source, "known_as", None) is not None
+    return Picked(source, indices, Called(subset) if by_name else None)
 
 
 def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:

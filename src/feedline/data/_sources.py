@@ -124,10 +124,10 @@ class Rowwise:
 
 
 class Picked:
-    """A subset."""
+    """A subset. Saved states know some by the name that they have when they are `Called`."""
 
-    def __init__(self, source: Indexed, indices: Indices) -> None:
-        self.source, self.indices = source, indices
+    def __init__(self, source: Indexed, indices: Indices, known_as: Called | None = None) -> None:
+        self.source, self.indices, self.known_as = source, indices, known_as
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -139,7 +139,7 @@ class Picked:
         return self.source.traits()
 
     def identity(self) -> list[Any]:
-        return [self.indices, self.source.identity()]
+        return [self.indices, self.source.identity()] if self.known_as is None else self.known_as.identity()
 
 
 def _ask_singly(source: Indexed) -> None:

@@ -1,19 +1,13 @@
-"""One pass over a stream of ours.
-
-The parent reads the stream and keeps its order. Only pure jobs go to the workers: user code on some rows, and making
-rows into a batch. So one file keeps them all busy, and their number changes nothing.
-"""
+"""One pass over a table stream."""
 
 from __future__ import annotations
 
 import itertools
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from feedline.core import buffers, generators
 from feedline.core.batch import Batch
@@ -21,18 +15,11 @@ from feedline.core.collate import default_collate
 from feedline.core.indexed import Traits
 from feedline.core.keys import RandomKey, derive
 from feedline.core.stream import Context, Reader, run_inline
-from feedline.core.torch_private import pin_memory
 from feedline.data._engine import Placement, place_work
-from feedline.data._epoch import Epoch
-from feedline.data._fetch import Fetcher, collate_batch, is_default
+from feedline.data._fetch import collate_batch, is_default
+from feedline.data._plan_epoch import PlanEpoch
 from feedline.data._progress import Pass
 from feedline.data._steps import Cutter, Share
-from feedline.execution.dispatch import Dispatcher
-from feedline.execution.executor import Outcome
-
-_COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to as many as it has delivered.
-
-log = logging.getLogger("feedline")
 
 
 def place_stream(loader: Any) -> Placement:
@@ -66,18 +53,6 @@ class _Finisher:
         finally:
             if callers is not None:
                 generators.restore(callers)
-
-
-@dataclass
-class _StreamFetcher(Fetcher):
-    works: Sequence[Callable[[Any], Any]]
-
-    def run(self, jobs: Sequence[tuple[int, Any]]) -> Iterator[Outcome]:
-        for number, job in jobs:
-            try:
-                yield Outcome(self.works[number](job))
-            except Exception as error:
-                yield Outcome(error=error)
 
 
 class _StreamOrder:
@@ -129,7 +104,7 @@ def _finished(
         yield from zip(batches, marks, strict=True)
 
 
-class StreamEpoch(Epoch):
+class StreamEpoch(PlanEpoch):
     def _begin(self, run: Pass) -> None:
         loader = self._loader
         stream: Any = loader.dataset
@@ -141,18 +116,14 @@ class StreamEpoch(Epoch):
             order.start = [own["position"], own["rows"], own["rows"]]
         run.order = order  # type: ignore[assignment]
         reading, plan = stream.reading, stream.plan
-        common = self._common(placement, self._draw_seeds(run))
+        worker_seed = self._draw_seeds(run)
         collate_fn = default_collate if is_default(loader.collate_fn) else loader.collate_fn
         user_code = reading.user_code or "the collate_fn" in placement.user_code
         finisher = _Finisher(
             reading, collate_fn, loader.batch_size is not None, user_code and placement.place != "threads"
         )
-        runner: Any = run_inline
-        if placement.place != "inline":
-            works = [step.work for step in plan.walk() if step.work and placement.place == "processes"] + [finisher]
-            self._fetcher = _StreamFetcher(*common, works)
-            prefetcher = self._start_workers(self._fetcher, loader.num_workers, False, lambda _, job: job)
-            runner = Dispatcher(prefetcher, works, max(self._ahead, 1)).run
+        works = [step.work for step in plan.walk() if step.work and placement.place != "threads"]
+        runner = self._runner(placement, worker_seed, [*works, finisher])
         key, shared = order.keys or [derive(run.base_seed, loader.ranks[0])] * 2
         context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner)
         size, share = loader.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
@@ -166,70 +137,10 @@ class StreamEpoch(Epoch):
         self._last = None if share is None or loader.drop_last else share.most
         cutter = Cutter(Reader(plan, context, position), reading, size, loader.drop_last, key, share, not user_code)
         self._batches = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
-        self._coming: Any = None
+        self._quorum, self._endless = self._engine.quorum if loader.stop_together else None, plan.endless
         self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}
         stream.follow(self._running | {"position": position, "rows": rows})
         self._rows, self._others_go_on = rows, self._last is not None and nominal < self._last
 
-    def _peek(self) -> Any:
-        """The next batch and its cursor, an error that waits for its turn, or None at the end."""
-        if self._coming is None:
-            try:
-                self._coming = next(self._batches, ())
-            except Exception as error:
-                self._coming = error
-            except BaseException:
-                self.close()
-                raise
-        return self._coming or None
-
-    def __next__(self) -> Any:
-        if self._over:
-            raise StopIteration
-        coming, run = self._peek(), self._pass
-        if isinstance(coming, Exception):
-            if self._prefetcher is not None:
-                self._prefetcher.stop()
-            raise coming  # Again each time: a stream that has failed goes on only from a state.
-        if not self._agree(coming is not None):
-            self._leave_rest()
-            return self._end(others_go_on=self._others_go_on and not self._loader.stop_together)
-        (batch, run.cursor), self._coming = coming, None
-        if not self._delivered:
-            self._first_delivery()
-        if self._progress.current is not run:
-            self._progress.return_to(run)
-        run.batches, self._rows = run.batches + 1, run.cursor[1]
-        self._stream.follow(self._running | {"position": run.cursor[0], "rows": self._rows})
-        alone = self._last is None or run.cursor[2] >= self._last
-        if alone and not self._loader.stop_together and self._peek() is None:
-            self._progress.finish(run, self._holders)
-        return pin_memory(batch) if self._pins else batch
-
-    def _agree(self, has_batch: bool) -> bool:
-        """With `stop_together`, whether every rank has a batch."""
-        if not self._loader.stop_together or self._loader.ranks[1] == 1:
-            return has_batch
-        if not dist.is_initialized():
-            raise RuntimeError("stop_together needs torch.distributed to be initialised.")
-        self._engine.group = self._engine.group or dist.new_group(backend="gloo")
-        flag = torch.tensor(int(has_batch), device="cpu")
-        dist.all_reduce(flag, dist.ReduceOp.MIN, self._engine.group)
-        return bool(flag)
-
-    def _leave_rest(self) -> None:
-        """Count the rows that this rank had left when another ran out. They may have no end, so that has a bound."""
-        left, bound = 0, max(self._rows, _COUNTED_ROWS)
-        if self._loader.stop_together and self._peek() is not None and self._stream.plan.endless:
-            log.warning("Another rank has run out, so rank %d ends its endless stream.", self._loader.ranks[0])
-        elif self._loader.stop_together and self._peek() is not None:
-            for _, mark in itertools.chain([self._coming], self._batches):
-                if (left := mark[1] - self._rows) > bound:
-                    break
-            count = f"at least {left}" if left > bound else left
-            log.warning("Another rank has run out, so rank %d leaves out %s rows.", self._loader.ranks[0], count)
-        self._engine.left_over = left
-
-    def close(self) -> None:
-        self._batches, self._coming = iter(()), None
-        super().close()
+    def _reached(self, mark: list[Any]) -> None:
+        self._stream.follow(self._running | {"position": mark[0], "rows": mark[1]})

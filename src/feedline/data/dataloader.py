@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, TypeVar
@@ -17,7 +18,7 @@ from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Planning
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
-from feedline.data._engine import Engine, is_stream
+from feedline.data._engine import Engine, is_pipe, is_stream
 from feedline.data._epoch import Epoch
 from feedline.data._explain import explain
 from feedline.data._fetch import Skipped
@@ -38,6 +39,11 @@ def _one_of(name: str, value: Any, *allowed: str) -> Any:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     return value
+
+
+def _pipes() -> Any:
+    """Imported on first use, since pipes bring Arrow with them."""
+    return importlib.import_module("feedline.data._pipe_epoch")
 
 
 class _replaceable(Generic[T]):
@@ -96,6 +102,8 @@ class DataLoader(stock.DataLoader[T]):
     ) -> None:
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):
             collate_fn = default_collate
+        if shuffle is not None and is_pipe(dataset):  # torch sets the switch on the pipe, which others may use too.
+            dataset = unwrap_pipe(dataset).header(None)
         super().__init__(
             *(
                 dataset,
@@ -122,8 +130,8 @@ class DataLoader(stock.DataLoader[T]):
             raise ValueError(f"executor={executor!r} needs num_workers > 0.")
         if on_error == "skip" and isinstance(dataset, stock.IterableDataset):
             raise ValueError('on_error="skip" needs a map-style dataset: an iterator that has raised cannot go on.')
-        if stop_together and not is_stream(dataset):
-            raise ValueError("stop_together is for a feedline.datasets.IterableDataset.")
+        if stop_together and not (is_stream(dataset) or is_pipe(dataset)):
+            raise ValueError("stop_together is for a feedline.datasets.IterableDataset, or an iterable pipe.")
         self.stop_together = stop_together
         self.seed = None if seed is None else operator.index(seed)
         self.cache = "auto" if cache is True or cache == "auto" else int(cache) or False
@@ -150,8 +158,13 @@ class DataLoader(stock.DataLoader[T]):
             raise AssertionError("prefetch_factor must be at least 1.")
         if is_stream(self.dataset):
             return StreamEpoch(self, self._engine, self._progress)
+        if is_pipe(self.dataset):
+            return _pipes().PipeEpoch(self, self._engine, self._progress)
         kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
         return kind(self, self._engine, self._progress)
+
+    def __len__(self) -> int:
+        return _pipes().length_on_this_rank(super().__len__) if is_pipe(self.dataset) else super().__len__()
 
     @_replaceable
     def epoch(self) -> int:
@@ -189,12 +202,20 @@ class DataLoader(stock.DataLoader[T]):
         print(text)
         return text
 
+    def _piping(self) -> tuple[str, list[Any]]:
+        if self._engine.piping is None:
+            piping = _pipes().Piping.of(self)
+            self._engine.piping = piping.identity(), piping.stores
+        return self._engine.piping
+
     def _describe(self) -> dict[str, Any]:
         """What a state must agree on with the loader that loads it."""
         if is_stream(self.dataset):
             stream: Any = self.dataset
             elastic = stream.plan.elastic and stream.ranks is not None
             return {"data": stream.identity(), "sampler": None, "ranks": None if elastic else list(self.ranks)}
+        if is_pipe(self.dataset):
+            return {"data": self._piping()[0], "sampler": None, "ranks": list(self.ranks)}
         if isinstance(self.dataset, stock.IterableDataset):
             data = digest(type(unwrap_pipe(self.dataset)).__name__)
             return {"data": data, "sampler": f"batches of {self.batch_size}", "ranks": list(self.ranks)}
@@ -217,6 +238,7 @@ class DataLoader(stock.DataLoader[T]):
             "seed": self.seed,
             "sampler_seed": sampler_seed,
             **({"entropy": self.dataset.entropy} if is_stream(self.dataset) else {}),  # type: ignore[attr-defined]
+            **({"caches": [store.seeds for store in self._piping()[1]]} if is_pipe(self.dataset) else {}),
             **self._describe(),
         }
 
@@ -230,7 +252,7 @@ class DataLoader(stock.DataLoader[T]):
                 "was not saved by a feedline loader" if version is None else f"has version {version}; upgrade feedline"
             )
             raise ValueError(f"This state {cause}.")
-        self._engine.source = None
+        self._engine.source = self._engine.piping = None
         ours = self._describe()
         if state_dict["data"] != ours["data"]:
             raise ValueError(
@@ -253,6 +275,8 @@ class DataLoader(stock.DataLoader[T]):
         self.seed = self.seed if state_dict["seed"] is None else state_dict["seed"]
         if is_stream(self.dataset):
             self.dataset.entropy = state_dict["entropy"]  # type: ignore[attr-defined]
+        for store, seeds in zip(self._piping()[1], state_dict["caches"], strict=True) if is_pipe(self.dataset) else ():
+            store.keep_for(seeds, store.owner if seeds == store.seeds else None)
         if state_dict["sampler_seed"] is not None:
             Sampling.of(self).distributed.seed = state_dict["sampler_seed"]
 

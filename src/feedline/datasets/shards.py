@@ -33,6 +33,7 @@ from feedline.storage.files import DataFile
 from feedline.storage.parquet import ParquetReader, read_footer
 from feedline.storage.types import widen
 from feedline.streams.plan import Plan
+from feedline.streams.replay import replayed
 from feedline.streams.source import CountedShards, SequentialShards, Shards, Source
 
 _ADVICE = " A stream takes its types from its first rows. To choose them, pass features=."
@@ -241,17 +242,9 @@ class GeneratorShards(SequentialShards):
         draws = generators.Private.seeded(context.common, int(context.epoch), *context.lap, shard)
         with draws:
             rows = (dict(row) if type(row) is dict else row for row in self.generator(**arguments))
-        (skipped, expected), first = cursor or (0, None), None
-        for number in itertools.count():
-            with draws:
-                part = list(itertools.islice(rows, _GENERATED_ROWS))
-            first = first or digest(part[:1])
-            if expected not in (None, first) or (not part and cursor and number <= skipped):
-                raise RuntimeError(f"Cannot resume: {self.describe()} does not give the same rows again.")
-            if not part:
-                return
-            if number >= skipped:
-                yield self._piece(part), [number, first]
+        parts = iter(lambda: list(itertools.islice(rows, _GENERATED_ROWS)), [])
+        for part, start in replayed(parts, draws, cursor, self.describe()):
+            yield self._piece(part), start
 
     def _piece(self, rows: list[Any]) -> Piece:
         columns = columns_of(rows)

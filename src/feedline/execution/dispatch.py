@@ -7,8 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from feedline.execution.executor import Outcome
+from feedline.core.stream import run_inline
+from feedline.execution.executor import UNSENDABLE, Outcome
 from feedline.execution.prefetch import Prefetcher
+
+_MISSES = 3  # After this many results in a row that could not be sent back, a stage stays in this process.
 
 
 class Dispatcher:
@@ -18,31 +21,32 @@ class Dispatcher:
         self._prefetcher, self._works, self._ahead = prefetcher, list(works), ahead
         self._lanes = itertools.cycle(range(prefetcher.executor.lanes))
 
-    def _result(self, ticket: list[Outcome]) -> Any:
+    def _outcome(self, ticket: list[Outcome]) -> Outcome:
         while not ticket:  # Outcomes come in the order of all stages' jobs. Those of others wait in their tickets.
             _, _, owner, outcome = self._prefetcher.get()
             owner.append(outcome)
-        if ticket[0].error is not None:
-            raise ticket[0].error
-        return ticket[0].value
+        return ticket[0]
 
     def run(self, work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """A job whose result cannot be pickled, such as an open file, is run again here."""
         number = next((n for n, known in enumerate(self._works) if known is work), None)
-        if number is None:
-            yield from ((work(job), note) for job, note in jobs)
-            return
-        waiting: deque[tuple[list[Outcome], Any]] = deque()
-        failure = None
-        while True:
+        waiting: deque[tuple[list[Outcome], Any, Any]] = deque()
+        failure, misses = None, 0
+        while number is not None:
             try:
-                for job, note in itertools.islice(jobs, self._ahead - len(waiting)):
-                    waiting.append(([], note))
+                for job, note in itertools.islice(jobs, self._ahead - len(waiting) if misses < _MISSES else 0):
+                    waiting.append(([], job, note))
                     self._prefetcher.put(next(self._lanes), (number, job), waiting[-1][0])
             except Exception as error:  # It is raised in its turn, after the rows before it.
                 failure = failure or error
             if not waiting:
                 break
-            ticket, note = waiting.popleft()
-            yield self._result(ticket), note
+            ticket, job, note = waiting.popleft()
+            value, fault, report = self._outcome(ticket)
+            misses = misses + 1 if report == UNSENDABLE else 0
+            if fault is not None and not misses:
+                raise fault
+            yield work(job) if misses else value, note
         if failure is not None:
             raise failure
+        yield from run_inline(work, jobs)

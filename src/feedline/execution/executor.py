@@ -5,11 +5,14 @@ A *job* makes one batch. A *task* is one or more jobs, sent together to one *lan
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+
+UNSENDABLE = "unsendable"  # The report of an outcome whose value could not leave its worker.
 
 
 class Outcome(NamedTuple):
@@ -58,11 +61,18 @@ class Executor(Protocol):
 
 def size_of(value: Any) -> int:
     """Roughly the bytes of a batch. A long sequence is taken to be like its first item."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, int | float | np.generic | None):
+        return 32
     if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout == torch.strided):
         return value.nbytes
     if isinstance(value, list | tuple):
         return len(value) * size_of(value[0]) if len(value) > 16 else sum(map(size_of, value))
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
-    # An object that we cannot see into may be a whole photo or graph.
-    return len(value) if isinstance(value, str | bytes) else 32 if isinstance(value, int | float | None) else 1 << 16
+    if isinstance(value, io.BytesIO):
+        return 1024 + (0 if value.closed else len(value.getvalue()))
+    if hasattr(type(value), "getbands"):  # An image of Pillow's.
+        return 4 * value.width * value.height
+    return 1 << 16  # An object that we cannot see into may be a whole graph.

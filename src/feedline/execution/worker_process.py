@@ -20,7 +20,7 @@ from feedline.core.collate import stack_tensors
 from feedline.core.errors import locate
 from feedline.core.torch_private import collate_fn_map, stock_collators
 from feedline.execution import channel
-from feedline.execution.executor import Outcome, Worker, size_of
+from feedline.execution.executor import UNSENDABLE, Outcome, Worker, size_of
 from feedline.execution.pickling import PackedError, dumps
 from feedline.execution.transport import Sender
 
@@ -51,7 +51,7 @@ def _sendable(outcome: Outcome) -> Outcome:
     try:
         dumps(outcome, 0)
     except Exception as error:
-        return Outcome(None, PackedError(locate(error, "in sending a batch from a worker")))  # type: ignore[arg-type]
+        return Outcome(None, PackedError(locate(error, "in sending a batch from a worker")), UNSENDABLE)  # type: ignore[arg-type]
     return outcome
 
 

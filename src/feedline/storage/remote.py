@@ -234,6 +234,11 @@ class RemoteFile(io.RawIOBase):
             self._position += len(pieces[-1])
         return b"".join(pieces)
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = max(offset + (0, self._position, self._remote.size)[whence], 0)
         return self._position

@@ -24,6 +24,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 def detect_encoding(sample: bytes, name: object) -> str:
     """`sample` is a file's first SAMPLE_BYTES."""
+    if sample.isascii() and b"\0" not in sample:  # Asking costs more than reading a small file does.
+        return "utf_8"
     if len(sample) >= SAMPLE_BYTES:  # Do not end inside a character.
         end = max(sample.rfind(b"\n"), sample.rfind(b" "))
         sample = sample[: end // 4 * 4 if b"\0" in sample[:64] else end]

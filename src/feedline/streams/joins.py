@@ -80,13 +80,14 @@ class Zip(_Joined):
     """Rows side by side. `beside(chunks)` joins chunks, of which some may be short or None at the end."""
 
     beside: Callable[[Sequence[Any]], Any]
+    shortest: bool = False  # End with the first input that does, and read none further than its chunk at hand.
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         starts = enumerate(zip(self.streams, cursor or [None] * len(self.streams), strict=True))
         readers = [Reader(stream, _for_input(context, number), start) for number, (stream, start) in starts]
-        while any([reader.available() for reader in readers]):  # noqa: C419
+        while count := (min if self.shortest else max)(reader.available() for reader in readers):
             positions = [reader.position for reader in readers]
-            yield self.beside([reader.read(_ROWS) for reader in readers]), positions
+            yield self.beside([reader.read(count if self.shortest else _ROWS) for reader in readers]), positions
 
 
 class _Input:

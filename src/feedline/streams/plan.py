@@ -34,6 +34,7 @@ class Part(NamedTuple):
     number: int
     total: int
     of_ranks: bool  # Else it is that of a worker of torch's.
+    run: int = 1  # Where rows are dealt out, this many go to a part at a time.
 
 
 class Plan(ABC):
@@ -58,6 +59,11 @@ class Plan(ABC):
     def work(self) -> Callable[[Any], Any] | None:
         """The user code that this step hands to `context.run`."""
         return None
+
+    @property
+    def decides_rows(self) -> bool:
+        """Whether user code at this step decides which rows there are."""
+        return False
 
     @property
     def seeded(self) -> bool:
@@ -126,6 +132,10 @@ class Local(Step):
         return False
 
     @property
+    def decides_rows(self) -> bool:
+        return self.work is not None and not self.keeps_count
+
+    @property
     def elastic(self) -> bool:
         return self.keeps_count and self.upstream.elastic
 
@@ -187,7 +197,7 @@ class Stride(Step):
     part: Part
 
     def counts(self, context: Context) -> Indices | None:
-        counts, (number, total, of_ranks) = self.upstream.counts(context), self.part
+        counts, (number, total, of_ranks, _) = self.upstream.counts(context), self.part
         return None if counts is None else (counts - (np.arange(total) if of_ranks else number) + total - 1) // total
 
     def describe(self) -> str:
@@ -195,11 +205,11 @@ class Stride(Step):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         inner, before = cursor or (None, 0)
-        if any(step.work and not getattr(step, "keeps_count", False) for step in self.upstream.walk()):
-            # User code decides which rows there are, so all parts must draw alike.
+        number, total, _, run = self.part
+        if any(step.decides_rows for step in self.upstream.walk()):  # Then all parts must draw alike.
             context = dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
         for chunk, start in self.upstream.open(context, inner):
-            picks = np.arange((self.part.number - before) % self.part.total, len(chunk), self.part.total)
+            picks = np.flatnonzero(np.arange(before, before + len(chunk)) // run % total == number)
             if len(picks):
                 yield chunk.pick(picks), [start, before]
             before += len(chunk)

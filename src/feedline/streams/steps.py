@@ -57,12 +57,16 @@ class Function(Protocol):
     def merge(self, chunk: Any, computed: Any) -> Any: ...
 
 
-class _Seeded:
-    def __init__(self, function: Function) -> None:
+class Seeded:
+    """A job is a chunk, the number of its first row, and the key to draw from, or None for no seeding."""
+
+    def __init__(self, function: Any) -> None:
         self.function = function
 
-    def __call__(self, job: tuple[Any, int, int]) -> Any:
+    def __call__(self, job: tuple[Any, int, int | None]) -> Any:
         chunk, index, key = job
+        if key is None:
+            return self.function.compute(chunk, index)
         callers = generators.take()
         try:
             generators.seed(key, index)
@@ -71,15 +75,20 @@ class _Seeded:
             generators.restore(callers)
 
 
+def key_of(step: Plan, context: Context) -> int:
+    """What the user code of this step draws from."""
+    return derive(context.key, *context.lap, sum(1 for _ in step.walk()))
+
+
 @dataclass(frozen=True, eq=False)
 class Apply(Local):
     """Run user code on units of rows. Units and seeds go by row number, so workers change only the speed."""
 
-    seeded_function: _Seeded
+    seeded_function: Seeded
 
     @classmethod
     def of(cls, upstream: Plan, function: Function) -> Apply:
-        return cls(upstream, _Seeded(function))
+        return cls(upstream, Seeded(function))
 
     @property
     def function(self) -> Function:
@@ -103,7 +112,7 @@ class Apply(Local):
     def _jobs(self, context: Context, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
         position, index = cursor or (None, 0)
         reader = Reader(self.upstream, context, position)
-        key = derive(context.key, *context.lap, sum(1 for _ in self.walk()))
+        key = key_of(self, context)
         while reader.available():
             position = reader.position
             chunk = reader.read(self.function.unit(index, reader.at_hand))
@@ -128,6 +137,7 @@ class Slice(Step):
     start: int
     stop: int | None
     reorders: bool = True
+    anew: bool = False  # If so, it takes from whatever order its input has this time.
 
     @property
     def endless(self) -> bool:
@@ -135,7 +145,7 @@ class Slice(Step):
 
     @property
     def _pins(self) -> bool:
-        return not self.upstream.endless and (self.start, self.stop) != (0, None)
+        return not (self.anew or self.upstream.endless) and (self.start, self.stop) != (0, None)
 
     @property
     def _shuffling(self) -> Shuffling | None:

@@ -19,12 +19,6 @@ from feedline.vision.datasets.samples import Samples
 Transform = Callable[[Any], Any] | None
 
 
-def label_rows(labels: Iterable[Any]) -> Rows:
-    """Strings collate to the sequence that holds them, which for a field of torch's samples is a tuple."""
-    samples: Any = tuple(labels)
-    return Rows(samples)
-
-
 class Labelled:
     """Images with their labels."""
 
@@ -36,7 +30,7 @@ class Labelled:
 
     def _take_labels(self, indices: Indices) -> Batch:
         labels = self.labels[indices]
-        return label_rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")
+        return Rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         images, labels = self.images.take(indices, key), self._take_labels(indices)
@@ -48,7 +42,7 @@ class Labelled:
                 targets.append(self.target_transform(label))
             except Exception as error:
                 raise locate(error, f"in the label of sample {index}")
-        return Record([images, label_rows(targets)])
+        return Record([images, Rows(targets)])
 
     def traits(self) -> Traits:
         return self.images.traits() + Traits(user_code=("the target_transform",) if self.target_transform else ())

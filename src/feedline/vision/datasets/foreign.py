@@ -33,11 +33,11 @@ def _decodes_as(loader: Any) -> Kind | None:
 class _TheirArray(LabelledArray):
     def __init__(self, dataset: Any, int_labels: bool) -> None:
         super().__init__(dataset, int_labels)
-        self.name = type(dataset).__name__
+        self.known_as = type(dataset).__name__
 
     def identity(self) -> list[Any]:
         """That of a dataset which is called as written, since saved states know these datasets by it."""
-        return [self.name, len(self)]
+        return [self.known_as, len(self)]
 
 
 def _reads_as(dataset: Any, base: Any) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.core.batch import Batch, Column, Indices
+from feedline.core.batch import Batch, Column, Indices, Rows
 from feedline.core.indexed import Indexed, Planning, behaves_as, take_outside_loader
 from feedline.imaging.arrays import ImageArray, holds_images
-from feedline.vision.datasets.base import Labelled, Transform, VisionDataset, label_rows
+from feedline.vision.datasets.base import Labelled, Transform, VisionDataset
 
 
 class LabelledArray(Labelled):
@@ -32,7 +32,7 @@ class LabelledArray(Labelled):
         if type(array) is np.ndarray and array.dtype == np.int64 and array.ndim == 1:
             return Column(array[indices], "python" if self.int_labels else "tensor" if is_tensor else "numpy")
         picked = map(labels.__getitem__, indices.tolist())
-        return label_rows(map(int, picked) if self.int_labels else picked)
+        return Rows(list(map(int, picked) if self.int_labels else picked))
 
     def identity(self) -> list[Any]:
         labels = self.labels

@@ -1,0 +1,131 @@
+"""`fork` and `demux`: several pipes that share one pass over their input, through a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.keys import derive
+from feedline.core.stream import Chunks, Context, Cursor, Reader, run_inline
+from feedline.datapipes._items import CHUNK_BYTES, Items
+from feedline.execution.executor import size_of
+from feedline.streams.plan import Plan, Step, Stride
+
+_CHUNK_ITEMS = 128
+# Later steps read ahead, which must not fill the user's buffer. Branches that run side by side get this much more.
+_READ_AHEAD = 16_384
+_SEEDS = ("epoch", "entropy", "key", "common", "lap")
+
+
+def _seeds(context: Context) -> list[Any]:
+    return [context.epoch, context.entropy, context.key, context.common, list(context.lap)]
+
+
+@dataclass(eq=False)
+class Hub:
+    """What the branches have in common. For `demux`, the input's items are pairs of a branch's number and an item."""
+
+    name: str
+    count: int
+    buffer_size: int
+    copy: Callable[[Any], Any] | None = None
+    running: _Pass | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"running": None}
+
+    def join(self, branch: Branch, context: Context) -> _Pass:
+        """A new pass begins if this branch has been in the last, or one of its own plan has under other seeds."""
+        last = self.running
+        stale = last is not None and last.joined & branch.chain and _seeds(last.context) != _seeds(context)
+        if last is None or stale or branch.number in last.joined:
+            last = self.running = _Pass(self, branch.upstream, context, range(self.count))
+        last.joined.add(branch.number)
+        return last
+
+
+class _Pass:
+    def __init__(self, hub: Hub, upstream: Plan, context: Context, numbers: Any, position: Any = None) -> None:
+        self.hub, self.context = hub, context
+        self.queues: dict[int, deque[Any]] = {number: deque() for number in numbers}
+        self.joined: set[int] = set()
+        self._reader = Reader(upstream, context, position)
+
+    def disband(self) -> None:
+        """Branches that have not begun are to read the input by themselves."""
+        self.queues = {number: queue for number, queue in self.queues.items() if number in self.joined}
+
+    def excess(self, number: int, abreast: bool) -> int:
+        """By how much the others' items overflow the buffer."""
+        waiting = [len(queue) for other, queue in self.queues.items() if other != number] or [0]
+        slack = _READ_AHEAD if abreast or self.queues.keys() <= self.joined else 0
+        limit = self.hub.buffer_size + slack if self.hub.buffer_size >= 0 else 1 << 62
+        return (max if self.hub.name == "fork" else sum)(waiting) - limit
+
+    def advance(self, most: int) -> bool:
+        """Hand out up to `most` more items, if there are any. Each goes with its position."""
+        count = min(self._reader.available(), most)
+        (cursor, skip), chunk = self._reader.position, self._reader.read(count) or Items([])
+        if self.hub.name == "fork":
+            entries = [(item, cursor, place, chunk.fleeting) for place, item in enumerate(chunk, skip)]
+            for queue in self.queues.values():
+                queue.extend(entries)
+        else:
+            for place, (number, item) in enumerate(chunk, skip):
+                if number in self.queues:
+                    self.queues[number].append((item, cursor, place, chunk.fleeting))
+        return count > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Step):
+    """A cursor holds the pass's seeds and a position in the input. After a resume, each branch reads by itself."""
+
+    hub: Hub
+    number: int
+    abreast: bool
+    chain: set[int]  # The hub's branches that are in the same plan.
+    rank: int
+
+    def describe(self) -> str:
+        return f"{self.hub.name}, branch {self.number} of {self.hub.count}"
+
+    def _entries(self, running: _Pass, room: int) -> list[Any]:
+        """It raises only if the buffer overflows before there is one."""
+        queue = running.queues[self.number]
+        while len(queue) < room and not (queue and queue[-1][3]):
+            spare = -running.excess(self.number, self.abreast)
+            if (queue and spare <= 0) or not running.advance(max(min(spare, room - len(queue)), 1)):
+                break
+            if spare <= 0 and running.excess(self.number, self.abreast) > 0:
+                raise BufferError(
+                    f"The buffer of {self.hub.name} has overflowed: more than {self.hub.buffer_size} items wait for "
+                    "another branch. Read the branches side by side, or raise buffer_size (-1 has no limit)."
+                )
+        return [queue.popleft() for _ in range(min(room, len(queue)))]
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        hub, number, steps = self.hub, self.number, list(self.walk())
+        # The key must not depend on which branch comes first. Ranks that divide the items later must agree on them.
+        alike = any(step.decides_rows for step in steps) and not any(isinstance(step, Stride) for step in steps)
+        context = dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
+        running = hub.join(self, context) if context.shares and cursor is None else None
+        seeds, position = cursor or (_seeds(running.context if running else context), None)
+        if running is None or number not in running.queues:
+            alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
+            running = _Pass(hub, self.upstream, alone, [number], position)
+        room = 1
+        try:
+            while entries := self._entries(running, room):
+                items = [entry[0] if hub.copy is None else hub.copy(entry[0]) for entry in entries]
+                yield Items(items, entries[-1][3]), [seeds, list(entries[0][1:3])]
+                room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
+        except BaseException:
+            if context.run is not run_inline:  # The workers that serve this pass may be ending.
+                running.disband()
+            raise
+        finally:
+            running.queues.pop(number, None)

@@ -1,0 +1,111 @@
+"""The files that pipes hand on."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import lzma
+import tarfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from feedline.storage.remote import redact
+from feedline.storage.text import SAMPLE_BYTES, detect_encoding
+
+_MOST_OPEN = 128
+_open: weakref.WeakValueDictionary[int, File] = weakref.WeakValueDictionary()  # The oldest first.
+
+
+class File:
+    """A file that opens when it is first used. So thousands can wait in a shuffle, and any can go to a worker.
+
+    Of those that are never closed, the oldest are, and open again where they were if they are used again.
+    """
+
+    _file: Any = None
+
+    def __init__(self, name: str, opener: Callable[[], Any], position: int = 0) -> None:
+        self.name, self._opener, self._position = name, opener, position
+
+    @property
+    def file_obj(self) -> Any:
+        if self._file is None:
+            if len(_open) >= _MOST_OPEN:
+                _open.pop(next(iter(_open)))._rest()
+            self._file, _open[id(self)] = self._opener(), self
+            if self._position:
+                self._file.seek(self._position)
+        return self._file
+
+    def _rest(self) -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It cannot tell where it is, so it stays open.
+            if self._file.readable() and self._file.seekable():
+                position = self._file.tell()
+                self.close()
+                self._position = position
+
+    def release(self) -> Any:
+        """The real file, which is now the caller's to close."""
+        file, self._file, self._position = self.file_obj, None, 0
+        _open.pop(id(self), None)
+        return file
+
+    def close(self) -> None:
+        if self._file is not None:
+            self.release().close()
+
+    __del__ = close
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.file_obj, name)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if line := self.file_obj.readline():
+            return line
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.name, self._opener, self._position if self._file is None else self._file.tell())
+
+    def __repr__(self) -> str:
+        return f"File({self.name!r})"
+
+
+def as_text(stream: Any, name: str, encoding: str | None, errors: str = "strict", newline: str | None = None) -> Any:
+    """A binary file as text, without a byte order mark."""
+    buffered = io.BufferedReader(stream, SAMPLE_BYTES)
+    encoding = encoding or detect_encoding(buffered.peek(), redact(name))
+    marked = encoding.lower().replace("_", "-") in ("utf-8", "utf8")
+    return io.TextIOWrapper(buffered, "utf-8-sig" if marked else encoding, errors, newline)
+
+
+def name_and_stream(item: Any, pipe: str) -> tuple[str, Any]:
+    if not isinstance(item, tuple) or len(item) != 2 or isinstance(item[1], str | bytes):
+        raise TypeError(f"{pipe} takes pairs of a name and an open file, as open_files gives them, not {item!r:.100}")
+    return item
+
+
+@contextlib.contextmanager
+def reading(name: str, stream: Any) -> Iterator[Any]:
+    """The real file, which is closed afterwards. Errors in reading it name the file."""
+    try:
+        with contextlib.closing(stream.release() if isinstance(stream, File) else stream) as file:
+            yield file
+    except (FileNotFoundError, PermissionError, ConnectionError, IsADirectoryError):
+        raise
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise ValueError(f"Cannot read {redact(name)}: {error}") from error

@@ -1,0 +1,83 @@
+"""Steps that hold items: the cache, and reading ahead."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.core.stream import Chunks, Context, Cursor, run_inline
+from feedline.execution.executor import size_of
+from feedline.execution.read_ahead import map_ahead
+from feedline.streams.plan import Local, Part, Plan
+
+
+@dataclass
+class Store:
+    """The first chunks of a pass, with their cursors. `seeds` are that pass's, and serve for all later ones."""
+
+    budget: float
+    seeds: list[int] | None = None
+    owner: Any = None  # What else the chunks depend on.
+    chunks: list[tuple[Any, Cursor]] = field(default_factory=list)
+    size: int = 0
+    complete: bool = False
+
+    def keep_for(self, seeds: list[int] | None, owner: Any) -> None:
+        if (seeds, owner) != (self.seeds, self.owner):
+            self.seeds, self.owner, self.chunks, self.size, self.complete = seeds, owner, [], 0, False
+
+
+@dataclass(frozen=True, eq=False)
+class Cached(Local):
+    """What is not in the store is made again under the same seeds, so the store changes only the speed."""
+
+    store: Store
+    owner: tuple[Any, ...]
+
+    def describe(self) -> str:
+        return "in_memory_cache"
+
+    def split(self, part: Part) -> Plan:
+        return dataclasses.replace(self, upstream=self.upstream.split(part), owner=(*self.owner, part))
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        store, owner = self.store, (*self.owner, context.seeds)
+        kept = store.seeds if store.owner in (None, owner) else None
+        entropy, key, common = kept or (context.entropy, context.key, context.common)
+        store.keep_for([entropy, key, common], owner)
+        context = dataclasses.replace(context, epoch=0, entropy=entropy, key=key, common=common, lap=())
+        if cursor is not None:
+            yield from self.upstream.open(context, cursor)
+            return
+        chunks, known, complete = store.chunks, len(store.chunks), store.complete
+        yield from chunks[: known if complete else max(known - 1, 0)]
+        if complete:
+            return
+        number = max(known - 1, 0)
+        for chunk, start in self.upstream.open(context, chunks[number][1] if known else None):
+            weight = size_of(chunk.items)
+            if number == len(chunks) and not chunk.fleeting and store.size + weight <= store.budget:
+                chunks.append((chunk, start))
+                store.size += weight
+            number += 1
+            yield chunk, start
+        store.complete = number == len(chunks) and chunks is store.chunks
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Local):
+    """Its input runs on a thread, unless workers run that ahead already."""
+
+    ahead: int
+
+    def describe(self) -> str:
+        return f"prefetch({self.ahead})"
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        if context.run is not run_inline and any(step.work for step in self.walk()):
+            return self.upstream.open(context, cursor)
+        chunks = self.upstream.open(dataclasses.replace(context, seeds=False), cursor)
+        coming = map_ahead(lambda _: next(chunks, None), itertools.count(), 1, queued=self.ahead - 1)
+        return (chunk for chunk in iter(coming.__next__, None))

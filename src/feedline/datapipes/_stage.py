@@ -1,0 +1,193 @@
+"""Steps that treat each item or batch by itself, fused so that what lies between them never leaves a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feedline.core import generators
+from feedline.core.errors import locate
+from feedline.core.stream import Chunks, Context, Cursor, Reader, run_inline
+from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of
+from feedline.execution.executor import size_of
+from feedline.streams.plan import Local, Part, Plan
+from feedline.streams.replay import replayed
+from feedline.streams.steps import Group, Seeded, key_of
+
+_WARM_UP = 16  # Items that go one by one, to show how large they are before and after.
+_UNIT_ITEMS = 128
+
+# Set while a user's pipe makes items, so that the pipes which it iterates join the same pass.
+enclosing: ContextVar[Any] = ContextVar("enclosing", default=None)
+
+
+class Op(NamedTuple):
+    """`apply` must be lazy, and must not take a StopIteration of user code for the end."""
+
+    name: str
+    apply: Callable[[Iterator[Any]], Iterator[Any]]
+    group: int | None = 1  # The items that make one, or None if that varies.
+    user_code: bool = True
+
+
+def name_of(function: Any) -> str:
+    named = function if hasattr(function, "__name__") else getattr(function, "func", function)
+    return getattr(named, "__name__", type(named).__name__)
+
+
+def each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    return (function(item) for item in items)
+
+
+def mapping(name: str, function: Callable[[Any], Any], user_code: bool = True) -> Op:
+    return Op(name, functools.partial(each, function), user_code=user_code)
+
+
+def draws_for(context: Context, *key: int) -> Any:
+    """The scope for user code that runs bit by bit."""
+    return generators.Private.seeded(*key) if context.seeds else contextlib.nullcontext()
+
+
+class _Ops(tuple[Op, ...]):
+    def __str__(self) -> str:
+        return " > ".join(op.name for op in self)
+
+    def apply(self, items: Iterator[Any]) -> Iterator[Any]:
+        return functools.reduce(lambda inner, op: op.apply(inner), self, items)
+
+    def compute(self, chunk: Items, index: int) -> Items:
+        made, inputs, token = Items([]), iter(chunk), enclosing.set(None)
+        try:
+            made.items.extend(self.apply(inputs))
+        except Exception as error:
+            if isinstance(error.__cause__, StopIteration):
+                error = error.__cause__
+            number = index + len(chunk) - operator.length_hint(inputs) - 1
+            made.error = locate(error, f"at item {number} of the pipe's {self}")
+        finally:
+            enclosing.reset(token)
+        return made
+
+
+def _before(error: Exception, parts: list[Items]) -> Iterator[Any]:
+    yield from itertools.chain(*parts)
+    raise error
+
+
+def _gather(reader: Reader, count: int) -> Any:
+    """`count` items as a chunk. If any is fleeting, as an iterator that reads each only when it is wanted."""
+    parts: list[Items] = []
+    try:
+        while count and (size := min(reader.available(), count)):
+            if reader.at_hand.fleeting:
+                return itertools.chain(*parts, (item for _ in range(count) for item in reader.read(1) or ()))
+            parts.append(reader.read(size))
+            count -= size
+    except Exception as error:
+        return _before(error, parts)
+    return parts[0] if len(parts) == 1 else Items.join(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Local):
+    """Items go to the workers in units, whose sizes and seeds depend on the data alone.
+
+    A cursor is the position and the number of a unit's first item, the bytes of an item once the warm-up has shown
+    them, and the cursor within a unit of fleeting items.
+    """
+
+    seeded_ops: Seeded
+
+    @property
+    def ops(self) -> _Ops:
+        return self.seeded_ops.function
+
+    @property
+    def work(self) -> Callable[[Any], Any] | None:
+        return self.seeded_ops if any(op.user_code for op in self.ops) else None
+
+    @property
+    def decides_rows(self) -> bool:
+        return any(op.user_code and op.group is None for op in self.ops)
+
+    @functools.cached_property
+    def _multiple(self) -> int:
+        return math.prod(op.group or 1 for op in self.ops)
+
+    def describe(self) -> str:
+        return str(self.ops)
+
+    def split(self, part: Part) -> Plan:
+        return super().split(part._replace(run=part.run * self._multiple))
+
+    def _units(self, reader: Reader, index: int, weight: int | None, pace: int) -> Iterator[tuple[Any, list[Any]]]:
+        while (weight or index < pace) and reader.available():
+            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // pace) if weight else 1
+            count, position = max(count // self._multiple, 1) * self._multiple, reader.position
+            yield _gather(reader, count), [position, index, weight]
+            index += count
+
+    def _made(self, context: Context, units: Iterator[tuple[Any, list[Any]]], inner: Cursor) -> Iterator[Any]:
+        """Each chunk that is made, its cursor, and during the warm-up the bytes that it was made from."""
+        key = key_of(self, context) if context.seeds and self.work else None
+        away = self.work is not None and context.run is not run_inline
+
+        def runner(unit: tuple[Any, Any]) -> Any:
+            if type(unit[0]) is not Items:
+                return None
+            return context.run if away and (key is None or unit[0].pack()) else run_inline
+
+        for run, alike in itertools.groupby(units, runner):
+            if run is not None:
+                jobs = (((unit, at[1], key), (at, 0 if at[2] else size_of(list(unit)))) for unit, at in alike)
+                yield from ((made, [*at, None], size) for made, (at, size) in run(self.seeded_ops, jobs))
+                continue
+            for items, start in alike:
+                draws = draws_for(context, key or 0, start[1])
+                for made, mark in replayed(chunks_of(self.ops.apply(items)), draws, inner, self.describe()):
+                    yield made, [*start, mark], 0
+                inner = None
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        position, index, weight, inner = cursor or (None, 0, None, None)
+        reader = Reader(self.upstream, context, position)
+        # Units grow slowly so that a short pipe reaches every worker. Seeds go by unit, so seeded ones always do.
+        pace = _WARM_UP if context.seeds or context.run is not run_inline else 1
+        for warming in (True, False) if weight is None else (False,):
+            for made, start, size in self._made(context, self._units(reader, index, weight, pace), inner):
+                if warming:
+                    index, weight = start[1] + self._multiple, max(size, size_of(made.items)) // self._multiple + 1
+                if len(made):
+                    yield made, start
+                if made.error is not None:
+                    raise made.error
+                inner = None
+            weight = weight or 1
+
+
+def then(upstream: Plan, op: Op) -> Plan:
+    if isinstance(upstream, Stage):
+        return dataclasses.replace(upstream, seeded_ops=Seeded(_Ops((*upstream.ops, op))))
+    return Stage(upstream, Seeded(_Ops((op,))))
+
+
+class _Batches(Group):
+    def split(self, part: Part) -> Plan:
+        """Parts take whole batches, so that there is one short batch in all, where the counts allow it."""
+        return super().split(part._replace(run=part.run * self.size))
+
+
+def batched(upstream: Plan, size: int, drop_last: bool = False, wrap: Callable[[Any], Any] = DataChunk) -> Plan:
+    """Within the stage before it, if it is known how many items that needs for a batch."""
+    cut = functools.partial(batches, size=size, drop_last=drop_last, wrap=wrap)
+    if size == 1 or (isinstance(upstream, Stage) and all(op.group for op in upstream.ops)):
+        return then(upstream, Op(f"batch({size})", cut, size, user_code=False))
+    return _Batches(upstream, size, drop_last, lambda chunk, _: Items(list(cut(chunk))))

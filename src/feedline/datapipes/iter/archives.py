@@ -1,0 +1,164 @@
+"""Pipes that look into archives and compressed files. They write nothing."""
+
+from __future__ import annotations
+
+import bz2
+import copy
+import functools
+import gzip
+import lzma
+import os
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.datapipes._checks import pipe, stated
+from feedline.datapipes._files import File, name_and_stream, reading
+from feedline.datapipes._items import Member
+from feedline.datapipes._pipe import Setting
+from feedline.datapipes._stage import mapping, then
+from feedline.datapipes._steps import Expand, Fresh, Regroup
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.storage.remote import redact
+from feedline.streams.plan import Plan
+
+_HELD_BYTES = 64 << 20  # A larger member is read in place, and only until the next is asked for.
+_OPENERS: dict[str, Callable[[Any], Any]] = {
+    "gzip": gzip.open,
+    "lzma": lzma.open,
+    "bzip2": bz2.open,
+    "tar": lambda file: tarfile.open(fileobj=file, tarinfo=_Header),  # noqa: SIM115
+    "zip": zipfile.ZipFile,
+}
+_ENDINGS = {".tar": "tar", ".tgz": "tar", ".gz": "gzip", ".xz": "lzma", ".bz2": "bzip2", ".zip": "zip"}
+_NAME = re.compile(r"(.*?)(\.[^/]*)")
+
+
+def _member(archive: str, name: str, size: int, file: Any) -> tuple[str, Any]:
+    """Users write to these paths, so none may lead out of the archive's."""
+    if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in re.split(r"[/\\]", name):
+        raise ValueError(f"{redact(archive)} has a member outside its own folder: {name!r}")
+    path = os.path.normpath(os.path.join(archive, name))
+    if size > _HELD_BYTES:
+        return path, file
+    with file:
+        member = Member(file.read())
+    member.name = path
+    return path, member
+
+
+def _binary(file: Any, name: str) -> Any:
+    if isinstance(file.read(0), str):
+        raise TypeError(f'{redact(name)} is open as text. Open archives with mode="b".')
+    return file
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """`tarfile` would take a header that is damaged or missing for the end."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset}") from None
+
+
+@pipe
+class TarArchiveLoader(IterDataPipe[tuple[str, Any]]):
+    datapipe: Any
+    mode: str = "r:*"
+    length: int = -1
+
+    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
+        name, stream = name_and_stream(item, "load_from_tar")
+        with reading(name, stream) as archive:
+            if not isinstance(archive, tarfile.TarFile):
+                mode: Any = self.mode if _binary(archive, name).seekable() else self.mode.replace(":", "|")
+                archive = tarfile.open(mode=mode, fileobj=archive, tarinfo=_Header)  # noqa: SIM115
+            while (header := archive.next()) is not None:
+                archive.members.clear()  # type: ignore[attr-defined]
+                if header.isfile():
+                    yield _member(name, header.name, header.size, archive.extractfile(header))
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Expand(setting.plan(self.datapipe), "load from tar", self._members)
+
+    def __len__(self) -> int:
+        return stated(self, self.length)
+
+
+@pipe
+class ZipArchiveLoader(IterDataPipe[tuple[str, Any]]):
+    datapipe: Any
+    length: int = -1
+
+    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
+        name, stream = name_and_stream(item, "load_from_zip")
+        with reading(name, stream) as file:
+            archive = file if isinstance(file, zipfile.ZipFile) else zipfile.ZipFile(_binary(file, name))
+            for header in archive.infolist():
+                if not header.is_dir():
+                    yield _member(name, header.filename, header.file_size, archive.open(header))
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Expand(setting.plan(self.datapipe), "load from zip", self._members)
+
+    def __len__(self) -> int:
+        return stated(self, self.length)
+
+
+def _open_copy(kind: str, name: str, stream: Any) -> Any:
+    return _OPENERS[kind](_binary(copy.copy(stream), name))
+
+
+def _decompressed(kind: str | None, item: Any) -> tuple[str, Any]:
+    name, stream = name_and_stream(item, "decompress")
+    stem, ending = os.path.splitext(redact(name).lower())
+    if (kind := kind or ("tar" if stem.endswith(".tar") else _ENDINGS.get(ending))) is None:
+        raise ValueError(f"The name {redact(name)} does not say how it is compressed. Pass file_type=.")
+    if isinstance(stream, File | Member):
+        return name, File(redact(name), functools.partial(_open_copy, kind, name, stream))
+    return name, _OPENERS[kind](_binary(stream, name))
+
+
+@pipe
+class Decompressor(IterDataPipe[tuple[str, Any]]):
+    source_datapipe: Any
+    file_type: str | None = None
+
+    def __post_init__(self) -> None:
+        self.file_type = self.file_type and self.file_type.lower()
+        if self.file_type not in (None, *_OPENERS):
+            raise ValueError(f"file_type must be one of {list(_OPENERS)}, not {self.file_type!r}.")
+
+    def _plan(self, setting: Setting) -> Plan:
+        op = mapping("decompress", functools.partial(_decompressed, self.file_type), user_code=False)
+        return then(setting.plan(self.source_datapipe), op)
+
+
+def _samples(pairs: Iterator[tuple[str, Any]]) -> Iterator[Any]:
+    sample: dict[str, Any] = {}
+    for path, value in pairs:
+        if (parts := _NAME.fullmatch(path.replace("\\", "/"))) is None:
+            continue
+        key, extension = parts.groups()
+        if sample and key != sample["__key__"]:
+            yield sample
+            yield Fresh(back=1)
+            sample = {}
+        if extension in sample:
+            raise ValueError(f"webdataset has met {redact(path)} twice in a row.")
+        sample |= {"__key__": key, extension: value}
+    yield from [sample] if sample else ()
+
+
+@pipe
+class WebDataset(IterDataPipe[dict[str, Any]]):
+    source_datapipe: Any
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Regroup((setting.plan(self.source_datapipe),), "webdataset", _samples, within_files=True)

@@ -1,0 +1,185 @@
+"""Pipes that are made of several, and those that make several."""
+
+from __future__ import annotations
+
+import copy as copying
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from feedline.datapipes._branches import Branch, Hub
+from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._items import Items
+from feedline.datapipes._pipe import Setting
+from feedline.datapipes._stage import Op, mapping, name_of, then
+from feedline.datapipes._steps import Fresh, Regroup
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.joins import Concatenate, Mix, Zip
+from feedline.streams.plan import Plan
+
+_COPIES: dict[str | None, Any] = {None: None, "shallow": copying.copy, "deep": copying.deepcopy}
+
+
+def _abreast(sources: Iterable[Any], setting: Setting) -> tuple[Plan, ...]:
+    return tuple(map(setting.but(abreast=True).plan, sources))
+
+
+class _OfSeveral(IterDataPipe[Any]):
+    def __init__(self, *datapipes: Any) -> None:
+        at_least(1, datapipes=len(datapipes))
+        self.datapipes = datapipes
+
+
+class Concater(_OfSeveral):
+    def _plan(self, setting: Setting) -> Plan:
+        return Concatenate(tuple(map(setting.plan, self.datapipes)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datapipes))
+
+
+def _tuples(chunks: Sequence[Items]) -> Items:
+    return Items(list(zip(*chunks, strict=True)), any(chunk.fleeting for chunk in chunks))
+
+
+class Zipper(_OfSeveral):
+    def _plan(self, setting: Setting) -> Plan:
+        return Zip(_abreast(self.datapipes, setting), _tuples, shortest=True)
+
+    def __len__(self) -> int:
+        return min(map(len, self.datapipes))
+
+
+class Multiplexer(Zipper):
+    def _plan(self, setting: Setting) -> Plan:
+        return then(super()._plan(setting), Op("in turn", itertools.chain.from_iterable, None, user_code=False))
+
+    def __len__(self) -> int:
+        return super().__len__() * len(self.datapipes)
+
+
+@pipe
+class SampleMultiplexer(IterDataPipe[Any]):
+    """Each item comes from a pipe that is drawn by its weight, until all have ended."""
+
+    pipes_to_weights_dict: Mapping[Any, float]
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.pipes_to_weights_dict.values(), default=0) <= 0:
+            raise ValueError("SampleMultiplexer needs at least one pipe, and a positive weight for each.")
+
+    def _plan(self, setting: Setting) -> Plan:
+        weights = self.pipes_to_weights_dict
+        shares = tuple(weight / sum(weights.values()) for weight in weights.values())
+        return Mix(_abreast(weights, setting), shares, self.seed, until_all=True, restarts=False)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pipes_to_weights_dict))
+
+
+@pipe
+class IterKeyZipper(IterDataPipe[Any]):
+    source_datapipe: Any
+    ref_datapipe: Any
+    key_fn: Callable[[Any], Any]
+    ref_key_fn: Callable[[Any], Any] | None = None
+    keep_key: bool = False
+    buffer_size: int | None = 10000
+    merge_fn: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        callables(key_fn=self.key_fn, ref_key_fn=self.ref_key_fn, merge_fn=self.merge_fn)
+        at_least(1, buffer_size=self.buffer_size)
+
+    def _pairs(self, items: Iterator[Any], references: Iterator[Any]) -> Iterator[Any]:
+        waiting, key_of, fresh = OrderedDict[Any, Any](), self.ref_key_fn or self.key_fn, Fresh()
+        for item in items:
+            key = self.key_fn(item)
+            for reference in references if key not in waiting else ():
+                if (found := key_of(reference)) in waiting:
+                    raise ValueError(f"The ref_datapipe of zip_with_iter has the key {found!r} twice.")
+                if self.buffer_size is not None and len(waiting) > self.buffer_size:
+                    waiting.popitem(last=False)  # If an item does want it, that raises below.
+                waiting[found] = reference
+                if found == key:
+                    break
+            if key not in waiting:
+                raise BufferError(
+                    f"The ref_datapipe of zip_with_iter has no key {key!r}, or had it more than buffer_size items ago."
+                )
+            yield (key, (item, waiting.pop(key))) if self.keep_key else (item, waiting.pop(key))
+            if not waiting:
+                yield fresh
+
+    def _plan(self, setting: Setting) -> Plan:
+        inputs, merge = _abreast([self.source_datapipe, self.ref_datapipe], setting), self.merge_fn
+        plan = Regroup(inputs, f"zip_with_iter({name_of(self.key_fn)})", self._pairs)
+        if merge is None:
+            return plan
+        merged = (lambda keyed: (keyed[0], merge(*keyed[1]))) if self.keep_key else lambda pair: merge(*pair)
+        return then(plan, mapping(f"merge({name_of(merge)})", merged))
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)
+
+
+@pipe
+class _Child(IterDataPipe[Any]):
+    source: Any
+    hub: Hub
+    number: int
+
+    def _plan(self, setting: Setting) -> Plan:
+        chain = setting.branches.setdefault(self.hub, set())
+        chain.add(self.number)
+        return Branch(setting.plan(self.source), self.hub, self.number, setting.abreast, chain, setting.rank)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+
+class Forker(IterDataPipe[Any]):
+    def __new__(cls, datapipe: Any, num_instances: int, buffer_size: int = 1000, copy: str | None = None) -> Any:
+        at_least(1, num_instances=num_instances)
+        if copy not in _COPIES:
+            raise ValueError(f'copy must be None, "shallow" or "deep", not {copy!r}.')
+        hub = Hub("fork", num_instances, buffer_size, _COPIES[copy])
+        return datapipe if num_instances == 1 else [_Child(datapipe, hub, n) for n in range(num_instances)]
+
+
+@pipe
+class _Classified(IterDataPipe[tuple[int, Any]]):
+    datapipe: Any
+    count: int
+    classifier_fn: Callable[[Any], int | None]
+    drop_none: bool
+
+    def _plan(self, setting: Setting) -> Plan:
+        classify, numbers, drop_none = self.classifier_fn, range(self.count), self.drop_none
+
+        def apply(items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+            for item in items:
+                if (number := classify(item)) is not None and number in numbers:
+                    yield int(number), item
+                elif number is not None or not drop_none:
+                    raise ValueError(f"The classifier_fn of demux must give 0 to {numbers[-1]}, not {number!r}.")
+
+        return then(setting.plan(self.datapipe), Op(f"classify({name_of(classify)})", apply, None))
+
+
+class Demultiplexer(IterDataPipe[Any]):
+    def __new__(
+        cls,
+        datapipe: Any,
+        num_instances: int,
+        classifier_fn: Callable[[Any], int | None],
+        drop_none: bool = False,
+        buffer_size: int = 1000,
+    ) -> Any:
+        at_least(1, num_instances=num_instances)
+        callables(classifier_fn=classifier_fn)
+        source = _Classified(datapipe, num_instances, classifier_fn, drop_none)
+        hub = Hub("demux", num_instances, buffer_size)
+        return [_Child(source, hub, number) for number in range(num_instances)]

@@ -1,0 +1,171 @@
+"""Pipes that make items into lists, and back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY
+from typing import Any
+
+from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._items import DataChunk
+from feedline.datapipes._pipe import Setting
+from feedline.datapipes._stage import Op, batched, name_of, then
+from feedline.datapipes._steps import Fresh, Regroup, Shuffle
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.plan import Plan
+
+
+@pipe
+class Batcher(IterDataPipe[Any]):
+    datapipe: Any
+    batch_size: int
+    drop_last: bool = False
+    wrapper_class: Callable[[list[Any]], Any] = DataChunk
+
+    def __post_init__(self) -> None:
+        at_least(1, batch_size=self.batch_size)
+
+    def _plan(self, setting: Setting) -> Plan:
+        return batched(setting.plan(self.datapipe), self.batch_size, self.drop_last, self.wrapper_class)
+
+    def __len__(self) -> int:
+        return (len(self.datapipe) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+
+def _unnested(level: int, items: Any) -> Iterator[Any]:
+    for item in items:
+        if level and isinstance(item, list):
+            yield from item if level == 1 else _unnested(level - 1, item)
+        elif level > 0:
+            raise IndexError(f"unbatch_level is more than the items are deep: {item!r:.100} is not a list.")
+        else:
+            yield item
+
+
+@pipe
+class UnBatcher(IterDataPipe[Any]):
+    datapipe: Any
+    unbatch_level: int = 1
+
+    def __post_init__(self) -> None:
+        at_least(-1, unbatch_level=self.unbatch_level)
+
+    def _plan(self, setting: Setting) -> Plan:
+        op = Op("unbatch", functools.partial(_unnested, self.unbatch_level), None, user_code=False)
+        return then(setting.plan(self.datapipe), op)
+
+
+@pipe
+class Grouper(IterDataPipe[Any]):
+    datapipe: Any
+    group_key_fn: Callable[[Any], Any]
+    _: KW_ONLY
+    keep_key: bool = False
+    buffer_size: int | None = 10000
+    group_size: int | None = None
+    guaranteed_group_size: int | None = None
+    drop_remaining: bool = False
+
+    def __post_init__(self) -> None:
+        callables(group_key_fn=self.group_key_fn)
+        sizes = [n for n in (1, self.guaranteed_group_size, self.group_size, self.buffer_size) if n is not None]
+        if sizes != sorted(sizes) or (self.guaranteed_group_size and not self.group_size):
+            raise ValueError("groupby needs 0 < guaranteed_group_size <= group_size <= buffer_size.")
+
+    def _give(self, key: Any, group: DataChunk[Any]) -> Any:
+        return (key, group) if self.keep_key else group
+
+    def _groups(self, items: Iterator[Any]) -> Iterator[Any]:
+        groups: dict[Any, DataChunk[Any]] = {}
+        held, least = 0, self.guaranteed_group_size or self.group_size or 1
+        for item in items:
+            key, held = self.group_key_fn(item), held + 1
+            groups.setdefault(key, DataChunk()).append(item)
+            if len(groups[key]) != self.group_size:
+                if held != self.buffer_size:
+                    continue
+                key = next(iter(groups)) if held == len(groups) else max(groups, key=lambda each: len(groups[each]))
+            group = groups.pop(key)
+            held -= len(group)
+            if len(group) >= least:
+                yield self._give(key, group)
+            elif not self.drop_remaining:
+                raise RuntimeError(
+                    f"The buffer of groupby is full, and its largest group, {key!r}, has {len(group)} of {least} "
+                    "items. Raise buffer_size, or pass drop_remaining=True."
+                )
+            if not held:
+                yield Fresh()
+        yield from itertools.starmap(self._give, groups.items())
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Regroup((setting.plan(self.datapipe),), f"groupby({name_of(self.group_key_fn)})", self._groups)
+
+
+@pipe
+class BucketBatcher(IterDataPipe[Any]):
+    datapipe: Any
+    batch_size: int
+    drop_last: bool = False
+    batch_num: int = 100
+    bucket_num: int = 1
+    sort_key: Callable[[Any], Any] | None = None
+    use_in_batch_shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        at_least(1, batch_size=self.batch_size, batch_num=self.batch_num, bucket_num=self.bucket_num)
+        callables(sort_key=self.sort_key)
+
+    def _plan(self, setting: Setting) -> Plan:
+        plan, bucket, sort = setting.plan(self.datapipe), self.batch_size * self.batch_num, self.sort_key
+        shuffles, number = setting.shuffle is not False, setting.number(self)
+        if shuffles and (sort is None or self.bucket_num > 1):
+            plan = Shuffle.of(plan, bucket * self.bucket_num, number)
+        if sort is None:
+            return batched(plan, self.batch_size, self.drop_last)
+        op = Op(f"sort({name_of(sort)})", lambda buckets: (item for each in buckets for item in sort(each)), None)
+        plan = batched(then(batched(plan, bucket), op), self.batch_size, self.drop_last)
+        window = self.bucket_num if self.use_in_batch_shuffle else bucket
+        return Shuffle.of(plan, window, -1 - number) if shuffles and window > 1 else plan
+
+    __len__ = Batcher.__len__
+
+
+@pipe
+class MaxTokenBucketizer(IterDataPipe[Any]):
+    datapipe: Any
+    max_token_count: int
+    len_fn: Callable[[Any], int] = len
+    min_len: int = 0
+    max_len: int | None = None
+    buffer_size: int = 1000
+    include_padding: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(1, buffer_size=self.buffer_size)
+        self._longest = self.max_token_count if self.max_len is None else self.max_len
+        if not 0 <= self.min_len <= self._longest <= self.max_token_count:
+            raise ValueError("max_token_bucketize needs 0 <= min_len <= max_len <= max_token_count.")
+
+    def _plan(self, setting: Setting) -> Plan:
+        measure, least, most = self.len_fn, self.min_len, self._longest
+        limit, pads = self.max_token_count, self.include_padding
+
+        def cut(windows: Iterator[list[Any]]) -> Iterator[Any]:
+            for window in windows:
+                batch: DataChunk[Any] = DataChunk()
+                total = 0
+                for length, place in sorted([(measure(item), place) for place, item in enumerate(window)]):
+                    if not least <= length <= most:
+                        continue
+                    total = (len(batch) + 1) * length if pads else total + length
+                    if total > limit:
+                        yield batch
+                        batch, total = DataChunk(), length
+                    batch.append(window[place])
+                yield from [batch] if batch else ()
+
+        op = Op(f"max_token_bucketize({limit})", cut, None, user_code=measure is not len)
+        return then(batched(setting.plan(self.datapipe), self.buffer_size), op)

@@ -1,0 +1,214 @@
+"""Pipes that read open files: as bytes, lines, CSV or JSON. An error names the file and the line."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY
+from typing import Any
+
+from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._files import as_text, name_and_stream, reading
+from feedline.datapipes._pipe import Setting
+from feedline.datapipes._stage import Op, mapping, then
+from feedline.datapipes._steps import Expand
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.storage.csv_layout import sniff
+from feedline.storage.remote import redact
+from feedline.storage.text import LONGEST_LINE
+from feedline.streams.plan import Plan
+
+_SAMPLE_LINES = 50
+
+
+def _is_text(file: Any) -> bool:
+    return isinstance(file, io.TextIOBase) or isinstance(file.read(0), str)
+
+
+def _undecodable(error: UnicodeDecodeError, name: str, lines_read: int) -> ValueError:
+    line = lines_read + error.object.count(b"\n", 0, error.start) + 1
+    return ValueError(f"Line {line} of {redact(name)} is not {error.encoding}. Pass the file's encoding=.")
+
+
+def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
+    name, stream = name_and_stream(item, "read_from_stream")
+    with reading(name, stream) as file:
+        try:
+            while piece := file.read(-1 if size is None else size):
+                yield name, piece
+        except UnicodeDecodeError as error:
+            raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
+
+
+@pipe
+class StreamReader(IterDataPipe[tuple[str, Any]]):
+    datapipe: Any
+    chunk: int | None = None
+
+    def _plan(self, setting: Setting) -> Plan:
+        upstream, size = setting.plan(self.datapipe), self.chunk
+        if size is not None:
+            return Expand(upstream, f"read in pieces of {size}", lambda item: _pieces(item, size))
+        whole = Op("read", lambda items: (pair for item in items for pair in _pieces(item, None)), None, False)
+        return then(upstream, whole)
+
+
+@pipe
+class LineReader(IterDataPipe[Any]):
+    source_datapipe: Any
+    _: KW_ONLY
+    skip_lines: int = 0
+    strip_newline: bool = True
+    decode: bool = False
+    encoding: str | None = None
+    errors: str = "strict"
+    return_path: bool = True
+
+    def __post_init__(self) -> None:
+        at_least(0, skip_lines=self.skip_lines)
+
+    def _lines(self, item: Any) -> Iterator[Any]:
+        name, stream = name_and_stream(item, "readlines")
+        with reading(name, stream) as file:
+            text, number = _is_text(file), 0
+            lines = as_text(file, name, self.encoding, self.errors, "") if self.decode and not text else file
+            ends = ("\r\n" if text or self.decode else b"\r\n") if self.strip_newline else None
+            skipped, with_path = self.skip_lines, self.return_path
+            try:
+                for number, line in enumerate(lines, 1):
+                    if number > skipped:
+                        line = line.rstrip(ends) if ends else line
+                        yield (name, line) if with_path else line
+            except UnicodeDecodeError as error:
+                raise _undecodable(error, name, number) from None
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Expand(setting.plan(self.source_datapipe), f"read lines after {self.skip_lines}", self._lines)
+
+
+def _is_comma_separated(lines: list[str]) -> bool:
+    with contextlib.suppress(csv.Error):
+        widths = {len(row) for row in csv.reader(lines) if row}
+        return len(widths) == 1 and widths != {1}
+    return False
+
+
+class _CsvRows:
+    """The rows of one file that are not empty. With `header`, from the header on, past any title."""
+
+    def __init__(self, lines: Iterable[str], name: str, skip: int, header: bool, options: dict[str, Any]) -> None:
+        self._lines, self._name, self._skip, self._header, self._options = iter(lines), name, skip, header, options
+        self._head: list[str] = []
+        self._reader: Any = None
+
+    @property
+    def line(self) -> int:
+        return len(self._head) if self._reader is None else self._skip + self._reader.line_num
+
+    def _open(self) -> None:
+        self._head.extend(itertools.islice(self._lines, self._skip + _SAMPLE_LINES + 1))
+        options = dict(self._options) if "dialect" in self._options else {"strict": True, **self._options}
+        self._skip += bool(self._head) and self._head[0].lstrip('"').startswith("sep=")
+        table = self._head[self._skip :]
+        if "dialect" not in options and any(line.strip(",; \t\r\n") for line in table):
+            stated = options.get("delimiter") or ("," if _is_comma_separated(table) else None)
+            layout = sniff("".join(table).encode(errors="replace"), self._name, "utf-8", stated)
+            options = {"delimiter": layout.separator, "skipinitialspace": layout.padded and self._header, **options}
+            self._skip += layout.lines_above if self._header else 0
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        self._reader = csv.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        try:
+            self._open()
+            for row in self._reader:
+                if (any(row) or 0 in row) and (len(row) > 1 or str(row[0]).strip(" \t\x1a")):
+                    yield row
+        except UnicodeDecodeError as error:
+            raise _undecodable(error, self._name, self.line) from None
+        except (csv.Error, ValueError) as error:
+            raise self.fault(str(error)) from None
+
+    def fault(self, cause: str) -> ValueError:
+        return ValueError(f"Cannot parse line {self.line} of {redact(self._name)}: {cause}")
+
+
+class CSVParser(IterDataPipe[Any]):
+    def __init__(
+        self,
+        source_datapipe: Any,
+        *,
+        skip_lines: int = 0,
+        encoding: str | None = None,
+        errors: str = "strict",
+        return_path: bool = False,
+        as_tuple: bool = False,
+        **fmtparams: Any,
+    ) -> None:
+        at_least(0, skip_lines=skip_lines)
+        self.source_datapipe, self.skip_lines, self.return_path = source_datapipe, skip_lines, return_path
+        self.encoding, self.errors, self.as_tuple, self.fmtparams = encoding, errors, as_tuple, fmtparams
+        self.fmtparams.pop("decode", None)  # torchdata's switch: there is no parsing without it.
+
+    def _shaped(self, lines: Iterable[str], name: str) -> Iterable[Any]:
+        rows = _CsvRows(lines, name, self.skip_lines, False, self.fmtparams)
+        return map(tuple, rows) if self.as_tuple else rows
+
+    def _rows(self, item: Any) -> Iterator[Any]:
+        name, stream = name_and_stream(item, "parse_csv")
+        with reading(name, stream) as file:
+            rows = self._shaped(file if _is_text(file) else as_text(file, name, self.encoding, self.errors, ""), name)
+            yield from zip(itertools.repeat(name), rows) if self.return_path else rows
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Expand(setting.plan(self.source_datapipe), f"parse CSV after {self.skip_lines} lines", self._rows)
+
+
+class CSVDictParser(CSVParser):
+    def _shaped(self, lines: Iterable[str], name: str) -> Iterator[dict[Any, Any]]:
+        options = dict(self.fmtparams)
+        names, rest_key, rest_value = (options.pop(key, None) for key in ("fieldnames", "restkey", "restval"))
+        source = _CsvRows(lines, name, self.skip_lines, names is None and not self.skip_lines, options)
+        rows = iter(source)
+        names = [cell.strip() for cell in next(rows, [])] if names is None else names
+        if len(set(filter(None, names))) < len(list(filter(None, names))):
+            raise source.fault(f"two of the columns {names} have one name.")
+        for row in rows:
+            record = dict(zip(names, row, strict=False))
+            if len(row) < len(names):
+                record |= dict.fromkeys(names[len(row) :], rest_value)
+            elif len(row) > len(names) and rest_key is not None:
+                record[rest_key] = row[len(names) :]
+            elif len(row) > len(names) and any(row[len(names) :]):
+                raise source.fault(f"it has {len(row)} cells for {len(names)} columns. restkey= keeps the rest.")
+            yield record
+
+
+def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
+    name, stream = name_and_stream(item, "parse_json_files")
+    with reading(name, stream) as file:
+        try:
+            return name, json.loads(file.read(), **options)
+        except UnicodeDecodeError as error:
+            raise _undecodable(error, name, 0) from None
+        except json.JSONDecodeError as error:
+            hint = " For JSON Lines, use readlines and map(json.loads)." * (error.msg == "Extra data")
+            raise ValueError(f"Cannot parse line {error.lineno} of {redact(name)}: {error.msg}.{hint}") from None
+        except RecursionError:
+            raise ValueError(f"Cannot parse {redact(name)}: it is nested too deeply.") from None
+
+
+class JsonParser(IterDataPipe[tuple[str, Any]]):
+    def __init__(self, source_datapipe: Any, **kwargs: Any) -> None:
+        self.source_datapipe, self.options = source_datapipe, kwargs
+
+    def _plan(self, setting: Setting) -> Plan:
+        options = self.options
+        return then(setting.plan(self.source_datapipe), mapping("parse JSON", lambda item: _parse_json(item, options)))
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)

@@ -1,0 +1,81 @@
+"""Pipes that change where and when items are made."""
+
+from __future__ import annotations
+
+import math
+from contextvars import ContextVar
+from typing import Any
+
+from feedline.core.quorum import Quorum
+from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._holding import Cached, Prefetch, Store
+from feedline.datapipes._pipe import Setting, Synced
+from feedline.datapipes._steps import marked
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.plan import Part, Plan, Stride
+
+counting_for = ContextVar("counting_for", default=(0, 1))  # The rank and the world size of a loader that asks `len`.
+
+
+@pipe
+class ShardingFilter(IterDataPipe[Any]):
+    source_datapipe: Any
+
+    def _plan(self, setting: Setting) -> Plan:
+        """Only the last filter on a path counts, since a second would lose items."""
+        rank, world, upstream = setting.rank, setting.world, setting.but(world=1).plan(self.source_datapipe)
+        return marked(upstream if world == 1 else Stride(upstream, Part(rank, world, of_ranks=True)))
+
+    def __len__(self) -> int:
+        (rank, world), token = counting_for.get(), counting_for.set((0, 1))
+        try:
+            return len(range(rank, len(self.source_datapipe), world))
+        finally:
+            counting_for.reset(token)
+
+
+@pipe
+class FullSync(IterDataPipe[Any]):
+    datapipe: Any
+    timeout: float = 1800
+
+    def __post_init__(self) -> None:
+        self._quorum = Quorum(self.timeout)
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Synced(setting.plan(self.datapipe), self._quorum)
+
+
+@pipe
+class Prefetcher(IterDataPipe[Any]):
+    source_datapipe: Any
+    buffer_size: int = 10
+
+    def __post_init__(self) -> None:
+        at_least(1, buffer_size=self.buffer_size)
+
+    def _plan(self, setting: Setting) -> Plan:
+        upstream = setting.plan(self.source_datapipe)
+        # User code on a thread is not seeded, so processes that must agree on their items cannot have one.
+        agrees = setting.divided and any(step.decides_rows for step in upstream.walk())
+        return upstream if agrees else Prefetch(upstream, self.buffer_size)
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)
+
+
+@pipe
+class InMemoryCacheHolder(IterDataPipe[Any]):
+    source_dp: Any
+    size: float | None = None
+
+    def __post_init__(self) -> None:
+        self._store = Store(math.inf if self.size is None else self.size * 2**20)
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Cached(
+            setting.plan(self.source_dp), self._store, (setting.shuffle is False, setting.rank, setting.world)
+        )
+
+    def __len__(self) -> int:
+        return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len(self.source_dp)

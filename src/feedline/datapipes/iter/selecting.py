@@ -1,0 +1,160 @@
+"""Pipes that choose which items come, and in what order."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from feedline.core.keys import derive
+from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._pipe import Setting
+from feedline.datapipes._steps import Numbered, Pinned, Shuffle
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.datapipes.iter.grouping import UnBatcher
+from feedline.streams.plan import Plan
+from feedline.streams.steps import Repeat, Slice
+
+_LARGEST_WINDOW = 10_000  # In which a split is shuffled again.
+
+
+@pipe
+class Shuffler(IterDataPipe[Any]):
+    datapipe: Any
+    _: KW_ONLY
+    buffer_size: int = 10000
+    unbatch_level: int = 0
+
+    def __post_init__(self) -> None:
+        at_least(1, buffer_size=self.buffer_size)
+        self.datapipe = UnBatcher(self.datapipe, self.unbatch_level) if self.unbatch_level else self.datapipe
+
+    def _plan(self, setting: Setting) -> Plan:
+        upstream = setting.plan(self.datapipe)
+        return upstream if setting.shuffle is False else Shuffle.of(upstream, self.buffer_size, setting.number(self))
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+
+@pipe
+class Header(IterDataPipe[Any]):
+    source_datapipe: Any
+    limit: int | None = 10
+
+    def __post_init__(self) -> None:
+        at_least(0, limit=self.limit)
+
+    def _plan(self, setting: Setting) -> Plan:
+        upstream = setting.plan(self.source_datapipe)
+        return upstream if self.limit is None else Slice(upstream, 0, self.limit, anew=True)
+
+    def __len__(self) -> int:
+        """Its limit, if the input has no length."""
+        if self.limit is None:
+            return len(self.source_datapipe)
+        try:
+            return min(len(self.source_datapipe), self.limit)
+        except TypeError:
+            return self.limit
+
+
+@pipe
+class Cycler(IterDataPipe[Any]):
+    source_datapipe: Any
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        at_least(0, count=self.count)
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Repeat(setting.plan(self.source_datapipe), self.count)
+
+    def __len__(self) -> int:
+        if self.count is None:
+            raise TypeError("A pipe that cycles without end has no length.")
+        return self.count * len(self.source_datapipe)
+
+
+@pipe
+class LengthSetter(IterDataPipe[Any]):
+    source_datapipe: Any
+    length: int
+
+    def __post_init__(self) -> None:
+        at_least(0, length=self.length)
+
+    def _plan(self, setting: Setting) -> Plan:
+        return setting.plan(self.source_datapipe)
+
+    def __len__(self) -> int:
+        return self.length
+
+
+@functools.lru_cache(4)
+def _lots(weights: tuple[float, ...], total: int, seed: Any) -> np.ndarray:
+    """The part of each item: drawn by what the parts still lack. It is torchdata's split for the same seed."""
+    rng, lots, parts = random.Random(seed), np.empty(total, np.int16), range(len(weights))
+    lacking = [weight * total / sum(weights) for weight in weights]
+    for number in range(total):
+        lots[number] = part = rng.choices(parts, lacking)[0]
+        lacking[part] -= 1
+        if lacking[part] < 0:
+            lacking[part] = 0
+            lacking = [share * (total - number - 1) / (sum(lacking) or 1) for share in lacking]
+    return lots
+
+
+@pipe
+class _Part(IterDataPipe[Any]):
+    source_datapipe: Any
+    weights: tuple[float, ...]
+    total_length: int
+    seed: Any
+    number: int
+
+    def _mine(self, items: Iterable[Any], before: int) -> list[Any]:
+        found = list(items)
+        if before + len(found) > self.total_length:
+            raise ValueError(f"random_split has more items than its total_length of {self.total_length}.")
+        lots = _lots(self.weights, self.total_length, self.seed)[before : before + len(found)]
+        return list(itertools.compress(found, (lots == self.number).tolist()))
+
+    def _plan(self, setting: Setting) -> Plan:
+        """A shuffle before it must not move items between the parts, so it is frozen, and the part shuffled again."""
+        upstream = Setting(rank=setting.rank, world=setting.world, divided=setting.divided).plan(self.source_datapipe)
+        name = f"random_split, part {self.number} of {list(self.weights)}"
+        part = Numbered(Pinned(upstream, derive(repr(self.seed))), name, self._mine)
+        sizes = [step.shuffling.buffer_size for step in upstream.walk() if isinstance(step, Shuffle)]
+        if not sizes or setting.shuffle is False:
+            return part
+        return Shuffle.of(part, min(max(sizes), _LARGEST_WINDOW), setting.number(self))
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(_lots(self.weights, self.total_length, self.seed) == self.number))
+
+
+class RandomSplitter(IterDataPipe[Any]):
+    def __new__(
+        cls,
+        source_datapipe: Any,
+        weights: Mapping[Any, float],
+        seed: Any,
+        total_length: int | None = None,
+        target: Any = None,
+    ) -> Any:
+        if seed is None or min(weights.values()) < 0 or not sum(weights.values()):
+            raise ValueError(f"random_split needs a seed, and weights that are not negative, not {dict(weights)}.")
+        if target is not None and target not in weights:
+            raise KeyError(f"The target {target!r} is not one of {list(weights)}.")
+        try:
+            total = len(source_datapipe) if total_length is None else total_length
+        except TypeError:
+            raise TypeError("random_split needs total_length=, since its input has no length.") from None
+        parts = [_Part(source_datapipe, tuple(weights.values()), total, seed, n) for n in range(len(weights))]
+        return parts if target is None else parts[list(weights).index(target)]

@@ -1,0 +1,202 @@
+"""Where pipes begin: iterables, folders, files and URLs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import fnmatch
+import functools
+import io
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core.names import listed
+from feedline.datapipes._checks import pipe, stated
+from feedline.datapipes._files import File, as_text
+from feedline.datapipes._pipe import Opaque, Pipe, Setting
+from feedline.datapipes._stage import Op, mapping, then
+from feedline.datapipes._steps import Expand, Listed
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying
+from feedline.streams.plan import Plan
+
+log = logging.getLogger("feedline")
+
+
+def _iterate_copy(iterable: Any) -> Iterator[Any]:
+    with contextlib.suppress(TypeError):  # A generator or a queue is read as it is.
+        iterable = copy.deepcopy(iterable)
+    return iter(iterable)
+
+
+@pipe
+class IterableWrapper(IterDataPipe[Any]):
+    """The items of any iterable. With `deepcopy`, steps that change items in place leave the original alone."""
+
+    iterable: Any
+    deepcopy: bool = True
+
+    def _plan(self, setting: Setting) -> Plan:
+        if type(self.iterable) in (list, tuple, range, np.ndarray, torch.Tensor):
+            return Listed(self.iterable, self.deepcopy)
+        if isinstance(self.iterable, Pipe) or not self.deepcopy:
+            return setting.plan(self.iterable)
+        return Opaque(type(self.iterable).__name__, functools.partial(_iterate_copy, self.iterable), setting)
+
+    def __len__(self) -> int:
+        return len(self.iterable)
+
+
+def _matches(name: str, masks: str | Sequence[str]) -> bool:
+    return not masks or any(fnmatch.fnmatch(name, mask) for mask in listed(masks))
+
+
+def _reraise(error: OSError) -> None:
+    raise error
+
+
+class _Lister(IterDataPipe[str]):
+    root: Any
+
+    def _list(self, root: Any) -> Iterator[str]:
+        raise NotImplementedError
+
+    def _plan(self, setting: Setting) -> Plan:
+        if not isinstance(self.root, str | os.PathLike | list | tuple):
+            return Expand(setting.plan(self.root), "list files", self._list)
+        roots = self.root if isinstance(self.root, list | tuple) else [self.root]
+        return Listed([path for root in roots for path in self._list(root)])
+
+
+@pipe
+class FileLister(_Lister):
+    """The order is always the sorted one, whatever `non_deterministic` allows."""
+
+    root: Any = "."
+    masks: str | Sequence[str] = ""
+    _: KW_ONLY
+    recursive: bool = False
+    abspath: bool = False
+    non_deterministic: bool = False
+    length: int = -1
+
+    def _list(self, root: Any) -> Iterator[str]:
+        root = os.path.abspath(root) if self.abspath else os.fspath(root)
+        if os.path.isfile(root):
+            yield from [root] if _matches(os.path.basename(root), self.masks) else ()
+            return
+        for folder, folders, names in os.walk(root, onerror=_reraise):
+            folders[:] = sorted(folders) if self.recursive else []
+            yield from (os.path.join(folder, name) for name in sorted(names) if _matches(name, self.masks))
+
+    def __len__(self) -> int:
+        return stated(self, self.length)
+
+
+class FSSpecFileLister(_Lister):
+    def __init__(self, root: Any, masks: str | Sequence[str] = "", **kwargs: Any) -> None:
+        self.root, self.masks, self.options = root, masks, kwargs
+
+    def _list(self, root: Any) -> Iterator[str]:
+        system, path = file_system(root := os.fspath(root), self.options)
+        paths = retrying(lambda: None if system.isfile(path) else sorted(system.ls(path, detail=False)), root)
+        if paths is None:
+            yield root
+        for found in paths or ():
+            if _matches(found, self.masks):
+                yield system.unstrip_protocol(found) if is_url(root) else found
+
+
+def _open_local(path: Any, binary: bool, encoding: str | None) -> Any:
+    return open(path, "rb") if binary else as_text(io.FileIO(path), path, encoding)
+
+
+@pipe
+class FileOpener(IterDataPipe[tuple[str, Any]]):
+    datapipe: Any
+    mode: str = "r"
+    encoding: str | None = None
+    length: int = -1
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("r", "t", "rt", "b", "rb") or ("b" in self.mode and self.encoding):
+            raise ValueError(f'mode must be "r", or "b" without an encoding, not {self.mode!r}.')
+        self.datapipe = [self.datapipe] if isinstance(self.datapipe, str | os.PathLike) else self.datapipe
+
+    def _plan(self, setting: Setting) -> Plan:
+        binary, encoding = "b" in self.mode, self.encoding
+
+        def opened(path: Any) -> tuple[str, File]:
+            return (path := os.fspath(path)), File(path, functools.partial(_open_local, path, binary, encoding))
+
+        return then(_paths(self.datapipe, setting), mapping("open files", opened, user_code=False))
+
+    def __len__(self) -> int:
+        return stated(self, self.length)
+
+
+def _paths(source: Any, setting: Setting) -> Plan:
+    return Listed(source) if type(source) in (list, tuple) else setting.plan(source)
+
+
+def _open_by_fsspec(url: str, options: dict[str, Any], mode: str, how: Mapping[str, Any]) -> Any:
+    system, path = file_system(url, options)
+    if mode not in ("r", "rt"):
+        return retrying(lambda: system.open(path, mode, **how), url)
+    rest = {name: value for name, value in how.items() if name not in ("encoding", "errors", "newline")}
+    file = retrying(lambda: system.open(path, "rb", **rest), url)
+    return as_text(file, redact(url), how.get("encoding"), how.get("errors", "strict"), how.get("newline"))
+
+
+class FSSpecFileOpener(IterDataPipe[tuple[str, Any]]):
+    def __init__(
+        self, source_datapipe: Any, mode: str = "r", *, kwargs_for_open: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self.source_datapipe, self._how = source_datapipe, (kwargs, mode, kwargs_for_open or {})
+
+    def _plan(self, setting: Setting) -> Plan:
+        how = self._how
+
+        def opened(url: str) -> tuple[str, File]:
+            return url, File(redact(url), functools.partial(_open_by_fsspec, url, *how))
+
+        return then(_paths(self.source_datapipe, setting), mapping("open by fsspec", opened, user_code=False))
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)
+
+
+def _open_url(url: str, options: dict[str, Any], known: Remote | None = None) -> Any:
+    return io.BufferedReader(RemoteFile(known or Remote.ask(url, options)))
+
+
+class HttpReader(IterDataPipe[tuple[str, Any]]):
+    def __init__(
+        self, source_datapipe: Any, timeout: float | None = None, skip_on_error: bool = False, **kwargs: Any
+    ) -> None:
+        self.source_datapipe, self.skip_on_error = source_datapipe, skip_on_error
+        self.options = kwargs if timeout is None else {**kwargs, "timeout": timeout}
+
+    def _plan(self, setting: Setting) -> Plan:
+        options, skips = self.options, self.skip_on_error
+
+        def opened(urls: Iterator[str]) -> Iterator[tuple[str, File]]:
+            for url in urls:
+                try:
+                    known = Remote.ask(url, options) if skips else None
+                except OSError as error:
+                    log.warning("%s. Leaving it out.", error)
+                    continue
+                yield url, File(redact(url), functools.partial(_open_url, url, options, known))
+
+        op = Op("read from HTTP", opened, None if skips else 1, user_code=skips)
+        return then(_paths(self.source_datapipe, setting), op)
+
+    def __len__(self) -> int:
+        return stated(self, -1) if self.skip_on_error else len(self.source_datapipe)

@@ -1,0 +1,234 @@
+"""Pipes that are read by index."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch.utils.data as stock
+
+from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._items import DataChunk
+from feedline.datapipes._pipe import Portable, Setting, iterate
+from feedline.datapipes._stage import mapping, then
+from feedline.datapipes._steps import Listed, Shuffle
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.datapipes.iter.mapping import bound
+from feedline.streams.plan import Plan
+
+__all__ = [
+    "Batcher",
+    "Concater",
+    "IterToMapConverter",
+    "MapDataPipe",
+    "MapToIterConverter",
+    "Mapper",
+    "SequenceWrapper",
+    "Shuffler",
+    "Zipper",
+]
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
+    """The base of map pipes. Define `__getitem__` and `__len__`."""
+
+    def __len__(self) -> int:
+        raise TypeError(f"{type(self).__name__} has no length.")
+
+    def _keys(self) -> Sequence[Any]:
+        return range(len(self))
+
+    def __iter__(self) -> Iterator[T_co]:
+        return (self[key] for key in self._keys())
+
+    def map(
+        self,
+        fn: Callable[..., U],
+        *,
+        fn_args: Sequence[Any] = (),
+        fn_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> MapDataPipe[U]:
+        """Call `fn` on each item that is asked for, with any further arguments after the item."""
+        return Mapper(self, fn, fn_args=fn_args, fn_kwargs=fn_kwargs, **kwargs)
+
+    def shuffle(self, *, indices: Sequence[Any] | None = None) -> IterDataPipe[T_co]:
+        """All the items, or those at `indices`, in a new order in each epoch. The result is an iterable pipe."""
+        return Shuffler(self, indices=indices)
+
+    def batch(
+        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[Any]], Any] = DataChunk
+    ) -> MapDataPipe[Any]:
+        """Item `n` is the `n`th batch."""
+        return Batcher(self, batch_size, drop_last, wrapper_class)
+
+    def concat(self, *datapipes: MapDataPipe[Any]) -> MapDataPipe[Any]:
+        """This pipe's items, and then those of the others."""
+        return Concater(self, *datapipes)
+
+    def zip(self, *datapipes: MapDataPipe[Any]) -> MapDataPipe[tuple[Any, ...]]:
+        """Tuples of the items at one index."""
+        return Zipper(self, *datapipes)
+
+    def to_iter_datapipe(self, indices: Sequence[Any] | None = None) -> IterDataPipe[T_co]:
+        """All the items in order, or those at `indices`."""
+        return MapToIterConverter(self, indices)
+
+
+def _keys_of(source: Any) -> Sequence[Any]:
+    if isinstance(source, MapDataPipe):
+        return source._keys()
+    return list(source) if isinstance(source, Mapping) else range(len(source))
+
+
+class SequenceWrapper(MapDataPipe[Any]):
+    """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
+
+    def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
+        self.sequence = copy.deepcopy(sequence) if deepcopy else sequence
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.sequence[index]
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def _keys(self) -> Sequence[Any]:
+        return _keys_of(self.sequence)
+
+
+class Mapper(MapDataPipe[Any]):
+    def __init__(
+        self,
+        datapipe: Any,
+        fn: Callable[..., Any],
+        *,
+        fn_args: Sequence[Any] = (),
+        fn_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.datapipe, self.fn = datapipe, bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.fn(self.datapipe[index])
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+    def _keys(self) -> Sequence[Any]:
+        return _keys_of(self.datapipe)
+
+
+@pipe
+class Batcher(MapDataPipe[Any]):
+    datapipe: Any
+    batch_size: int
+    drop_last: bool = False
+    wrapper_class: Callable[[list[Any]], Any] = DataChunk
+
+    def __post_init__(self) -> None:
+        at_least(1, batch_size=self.batch_size)
+
+    def __getitem__(self, index: int) -> Any:
+        start = range(len(self))[index] * self.batch_size
+        return self.wrapper_class(
+            [self.datapipe[n] for n in range(len(self.datapipe))[start : start + self.batch_size]]
+        )
+
+    def __len__(self) -> int:
+        return (len(self.datapipe) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+
+class Concater(MapDataPipe[Any]):
+    def __init__(self, *datapipes: Any) -> None:
+        self.datapipes = stock.ConcatDataset[Any](datapipes)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.datapipes[range(len(self))[index]]
+
+    def __len__(self) -> int:
+        return len(self.datapipes)
+
+
+class Zipper(MapDataPipe[tuple[Any, ...]]):
+    def __init__(self, *datapipes: Any) -> None:
+        at_least(1, datapipes=len(datapipes))
+        self.datapipes = datapipes
+
+    def __getitem__(self, index: Any) -> tuple[Any, ...]:
+        return tuple([source[index] for source in self.datapipes])
+
+    def __len__(self) -> int:
+        return min(map(len, self.datapipes))
+
+    def _keys(self) -> Sequence[Any]:
+        return _keys_of(min(self.datapipes, key=len))
+
+
+@pipe
+class IterToMapConverter(MapDataPipe[Any]):
+    """The input is read when it is first needed, under a fixed seed, so that all workers and ranks hold the same."""
+
+    datapipe: Any
+    key_value_fn: Callable[[Any], tuple[Any, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        callables(key_value_fn=self.key_value_fn)
+
+    @functools.cached_property
+    def _items(self) -> dict[Any, Any]:
+        items: dict[Any, Any] = {}
+        for item in iterate(self.datapipe.header(None), seed=0):
+            pair = item if self.key_value_fn is None else self.key_value_fn(item)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"to_map_datapipe takes (key, value) pairs, not {pair!r:.100}. Try .enumerate() first.")
+            if pair[0] in items:
+                raise ValueError(f"to_map_datapipe has met the key {pair[0]!r} twice, and would lose an item.")
+            items[pair[0]] = pair[1]
+        return items
+
+    def __getitem__(self, index: Any) -> Any:
+        if index not in self._items:
+            raise IndexError(
+                f"There is no key {index!r}. The first is {next(iter(self._items), None)!r}. For keys from 0 up, "
+                "put .enumerate() before to_map_datapipe."
+            )
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _keys(self) -> Sequence[Any]:
+        return list(self._items)
+
+
+def _look_up(source: Any, keys: Sequence[Any], place: int) -> Any:
+    return source[keys[place]]
+
+
+class MapToIterConverter(IterDataPipe[Any]):
+    def __init__(self, datapipe: Any, indices: Sequence[Any] | None = None) -> None:
+        self.datapipe, self.indices = datapipe, _keys_of(datapipe) if indices is None else indices
+
+    def _order(self, places: Plan, setting: Setting) -> Plan:
+        return places
+
+    def _plan(self, setting: Setting) -> Plan:
+        places = self._order(Listed(range(len(self)), whole=True), setting)
+        return then(places, mapping("look up", functools.partial(_look_up, self.datapipe, self.indices)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+class Shuffler(MapToIterConverter):
+    def __init__(self, datapipe: Any, *, indices: Sequence[Any] | None = None) -> None:
+        super().__init__(datapipe, indices)
+
+    def _order(self, places: Plan, setting: Setting) -> Plan:
+        return places if setting.shuffle is False else Shuffle.of(places, len(self), setting.number(self))
