@@ -225,3 +225,40 @@ def test_fsspec(tmp_path):
     for root in (str(tmp_path), f"file://{tmp_path}"):
         assert list(FSSpecFileLister(root, "*.csv")) == [f"{root}/a.csv"]
         assert list(IterableWrapper([root]).list_files_by_fsspec("*.csv").open_files_by_fsspec().parse_csv()) == ROWS
+
+
+def test_a_file_that_is_handed_out_twice_is_whole_each_time(tmp_path):
+    def read(pair):
+        return pair[1].read()
+
+    for files in (opened(tmp_path, b"x", mode="b"), opened(tmp_path, tar({"a": b"x"}), "a.tar", "b").load_from_tar()):
+        cached, (left, right) = files.in_memory_cache().map(read), files.fork(2)
+        assert [*cached, *cached, *left.map(read), *right.map(read)] == [b"x"] * 4
+
+
+@pytest.mark.parametrize(("pack", "load"), [(tar, "load_from_tar"), (zipped, "load_from_zip")])
+def test_a_large_member_outlives_the_reading_of_its_archive(tmp_path, monkeypatch, pack, load):
+    monkeypatch.setattr(archives, "_HELD_BYTES", 0)
+    members = getattr(opened(tmp_path, pack({"a.mp4": b"1", "b.mp4": b"2"}), mode="b"), load)()
+    videos = members.webdataset().shuffle().map(lambda sample: sample[".mp4"].read())
+    assert sorted(DataLoader(videos, None, num_workers=1)) == [b"1", b"2"]
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+
+
+def test_prefetch_does_not_pass_a_file_that_is_still_to_be_read():
+    def files():
+        for _ in range(9):
+            with open(__file__, "rb") as file:
+                yield file
+
+    assert list(IterableWrapper(files()).prefetch().map(lambda file: file.read(3))) == [b'"""'] * 9
+
+
+def test_open_files_before_a_prefetch_resume_on_another_worker_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "_HELD_BYTES", 0)
+    files = opened(tmp_path, tar({f"{n}.txt": b"%d" % n for n in range(40)}), mode="b")
+
+    def make(workers):
+        return DataLoader(files.load_from_tar().map(lambda pair: int(pair[1].read())).prefetch(), num_workers=workers)
+
+    assert_resumes_at_every_step(lambda: make(0), 40, lambda: make(1), cuts=[7, 22])

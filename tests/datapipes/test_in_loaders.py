@@ -1,7 +1,9 @@
 """Pipes in our loader and in torch's: each item once, shuffles, workers, resume and ranks."""
 
+import gc
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import threading
@@ -223,6 +225,15 @@ def test_the_cache_lasts_across_epochs_with_workers(tmp_path):
     loader = DataLoader(numbers().map(logged).in_memory_cache().shuffle(), 4, num_workers=2)
     assert flat(loader) != flat(loader)
     assert (tmp_path / "calls").stat().st_size == 60
+
+
+def test_a_fork_does_not_keep_the_workers_of_a_loader_that_is_gone():
+    before, (left, right) = set(multiprocessing.active_children()), numbers(9999).map(abs).fork(2)
+    loader = DataLoader(left.zip(right), num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    del loader
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_a_split_after_a_shuffle_never_leaks():

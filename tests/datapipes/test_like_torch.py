@@ -4,6 +4,7 @@ import inspect
 import itertools
 import operator
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import feedline.datapipes as ours
 from feedline.datapipes import DataChunk, IterDataPipe, MapDataPipe, functional_datapipe
-from feedline.datapipes.iter import IterableWrapper, SampleMultiplexer
+from feedline.datapipes.iter import IterableWrapper, SampleMultiplexer, selecting
 from feedline.datapipes.map import SequenceWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Lambda|Local) function")
@@ -200,9 +201,34 @@ def test_an_iterator_may_reuse_its_item():
     def reusing():
         row = {}
         for row["n"] in range(50):
-            yield row
+            yield "name", row
 
-    assert list(IterableWrapper(reusing()).map(lambda row: row["n"]).batch(7).unbatch()) == list(range(50))
+    for pipe in (IterableWrapper(reusing()), numbers(1).flatmap(lambda _: reusing())):
+        assert list(pipe.map(lambda pair: pair[1]["n"]).batch(7).unbatch()) == list(range(50))
+
+
+def test_a_change_in_place_reaches_no_other_epoch_or_branch():
+    def bump(row):
+        row["x"] += 1
+        return int(row["x"])
+
+    rows = numbers(3).map(lambda n: {"x": torch.tensor(n)})
+    left, right = rows.fork(2)
+    assert list(left.map(bump).zip(right.map(bump))) == [(1, 1), (2, 2), (3, 3)]
+    for held in (rows.in_memory_cache(), rows.enumerate().to_map_datapipe(), SequenceWrapper(list(rows))):
+        assert [list(held.map(bump)) for _ in range(3)] == [[1, 2, 3]] * 3
+
+
+def test_many_splits_side_by_side_draw_their_lots_once_each():
+    parts = [numbers(3000).random_split({"a": 1, "b": 1}, seed, target="a") for seed in range(5)]
+    selecting._lots.cache_clear()
+    assert (len(list(parts[0].zip(*parts[1:]))), selecting._lots.cache_info().misses) == (1500, 5)
+
+
+def test_a_wrapped_list_copies_each_row_of_a_tensor_alone_and_keeps_what_cannot_be_copied():
+    lock = threading.Lock()
+    row, kept = next(iter(IterableWrapper([(row, lock) for row in torch.zeros(100, 4)])))
+    assert (row.untyped_storage().nbytes(), kept) == (16, lock)
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])

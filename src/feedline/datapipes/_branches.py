@@ -40,7 +40,7 @@ class Hub:
     def join(self, branch: Branch, context: Context) -> _Pass:
         """A new pass begins if this branch has been in the last, or one of its own plan has under other seeds."""
         last = self.running
-        stale = last is not None and last.joined & branch.chain and _seeds(last.context) != _seeds(context)
+        stale = last is not None and last.joined & branch.chain and last.seeds != _seeds(context)
         if last is None or stale or branch.number in last.joined:
             last = self.running = _Pass(self, branch.upstream, context, range(self.count))
         last.joined.add(branch.number)
@@ -49,14 +49,19 @@ class Hub:
 
 class _Pass:
     def __init__(self, hub: Hub, upstream: Plan, context: Context, numbers: Any, position: Any = None) -> None:
-        self.hub, self.context = hub, context
+        self.hub, self.seeds = hub, _seeds(context)
         self.queues: dict[int, deque[Any]] = {number: deque() for number in numbers}
         self.joined: set[int] = set()
-        self._reader = Reader(upstream, context, position)
+        self._reader: Any = Reader(upstream, context, position)
 
     def disband(self) -> None:
         """Branches that have not begun are to read the input by themselves."""
         self.queues = {number: queue for number, queue in self.queues.items() if number in self.joined}
+
+    def leave(self, number: int) -> None:
+        self.queues.pop(number, None)
+        if not self.queues:
+            self._reader = None  # The hub outlives the pass, and must not keep its files, threads and workers.
 
     def excess(self, number: int, abreast: bool) -> int:
         """By how much the others' items overflow the buffer."""
@@ -113,7 +118,7 @@ class Branch(Step):
         alike = any(step.decides_rows for step in steps) and not any(isinstance(step, Stride) for step in steps)
         context = dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
         running = hub.join(self, context) if context.shares and cursor is None else None
-        seeds, position = cursor or (_seeds(running.context if running else context), None)
+        seeds, position = cursor or (running.seeds if running else _seeds(context), None)
         if running is None or number not in running.queues:
             alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
             running = _Pass(hub, self.upstream, alone, [number], position)
@@ -128,4 +133,4 @@ class Branch(Step):
                 running.disband()
             raise
         finally:
-            running.queues.pop(number, None)
+            running.leave(number)

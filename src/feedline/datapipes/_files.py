@@ -40,6 +40,10 @@ class File:
                 self._file.seek(self._position)
         return self._file
 
+    @property
+    def in_use(self) -> bool:
+        return self._file is not None
+
     def _rest(self) -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # It cannot tell where it is, so it stays open.
             if self._file.readable() and self._file.seekable():
@@ -99,12 +103,30 @@ def name_and_stream(item: Any, pipe: str) -> tuple[str, Any]:
     return item
 
 
+class Lease:
+    """A stream's real file, which is closed when nothing holds this any more."""
+
+    file: Any = None
+
+    def __init__(self, stream: Any) -> None:
+        self.file = stream.release() if isinstance(stream, File) else stream
+
+    def __del__(self) -> None:
+        if self.file is not None:
+            self.file.close()
+
+
 @contextlib.contextmanager
 def reading(name: str, stream: Any) -> Iterator[Any]:
     """The real file, which is closed afterwards. Errors in reading it name the file."""
+    with naming(name), contextlib.closing(stream.release() if isinstance(stream, File) else stream) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
     try:
-        with contextlib.closing(stream.release() if isinstance(stream, File) else stream) as file:
-            yield file
+        yield
     except (FileNotFoundError, PermissionError, ConnectionError, IsADirectoryError):
         raise
     except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:

@@ -52,18 +52,26 @@ class Cached(Local):
             yield from self.upstream.open(context, cursor)
             return
         chunks, known, complete = store.chunks, len(store.chunks), store.complete
-        yield from chunks[: known if complete else max(known - 1, 0)]
+        yield from ((chunk.copy(), start) for chunk, start in chunks[: known if complete else max(known - 1, 0)])
         if complete:
             return
         number = max(known - 1, 0)
         for chunk, start in self.upstream.open(context, chunks[number][1] if known else None):
             weight = size_of(chunk.items)
             if number == len(chunks) and not chunk.fleeting and store.size + weight <= store.budget:
-                chunks.append((chunk, start))
+                chunks.append((chunk.copy(), start))
                 store.size += weight
             number += 1
             yield chunk, start
         store.complete = number == len(chunks) and chunks is store.chunks
+
+
+def _until_fleeting(chunks: Chunks) -> Chunks:
+    """Reading on would close or move a file that is still to be read."""
+    for chunk, start in chunks:
+        yield chunk, start
+        if chunk.fleeting:
+            return
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +85,10 @@ class Prefetch(Local):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         if context.run is not run_inline and any(step.work for step in self.walk()):
-            return self.upstream.open(context, cursor)
+            yield from self.upstream.open(context, cursor)
+            return
         chunks = self.upstream.open(dataclasses.replace(context, seeds=False), cursor)
-        coming = map_ahead(lambda _: next(chunks, None), itertools.count(), 1, queued=self.ahead - 1)
-        return (chunk for chunk in iter(coming.__next__, None))
+        head = _until_fleeting(chunks)
+        coming = map_ahead(lambda _: next(head, None), itertools.count(), 1, queued=self.ahead - 1)
+        yield from iter(coming.__next__, None)
+        yield from chunks

@@ -7,6 +7,7 @@ import io
 import itertools
 import pickle
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from feedline.core.batch import Indices
+from feedline.datapipes._files import File
 from feedline.execution.executor import size_of
 from feedline.execution.pickling import PackedError, dumps
 
@@ -22,6 +24,7 @@ T = TypeVar("T")
 CHUNK_BYTES = 4 << 20
 _CHUNK_ITEMS = 256
 _STREAMS = io.IOBase, StreamWrapper
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _LIGHT_BYTES = 1024  # After an item that is smaller, the rest of its chunk is taken unseen.
 
 
@@ -38,7 +41,7 @@ class DataChunk(list[T]):
 
 
 class Items:
-    """It is `fleeting` if its last item may stop being valid once the next is made, as an open file may.
+    """It is `fleeting` if an item may stop being valid once the next is made, as an open file may.
 
     An `error` is to be raised after the items.
     """
@@ -54,6 +57,9 @@ class Items:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
+
+    def copy(self) -> Items:
+        return Items([*map(copied, self.items)] if type(self.items) is list else self.items, self.fleeting)
 
     def pack(self) -> bool:
         """Pickle the items for a worker, and say whether that is possible."""
@@ -80,7 +86,8 @@ class Items:
 
     @classmethod
     def join(cls, chunks: Sequence[Items]) -> Items:
-        return cls(list(itertools.chain.from_iterable(chunk.items for chunk in chunks)), chunks[-1].fleeting)
+        items = list(itertools.chain.from_iterable(chunk.items for chunk in chunks))
+        return cls(items, any(chunk.fleeting for chunk in chunks))
 
 
 def _unpack(packed: bytes) -> Items:
@@ -104,6 +111,33 @@ class Member(io.BytesIO):
     name: str
 
 
+def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4) -> Any:
+    """An item that a step may change or read to its end, and leave the original as it is.
+
+    Containers, arrays and unread files are copied, and the rest by `other`. The `depth` ends any cycle.
+    """
+    if (kind := type(item)) in _ATOMS:
+        return item
+    if depth and kind in (tuple, list, DataChunk):
+        return kind(item if _ATOMS.issuperset(map(type, item)) else [copied(each, other, depth - 1) for each in item])
+    if depth and kind in (dict, OrderedDict, defaultdict):
+        twin = item.copy()
+        for key, value in item.items():
+            twin[key] = copied(value, other, depth - 1)
+        return twin
+    if isinstance(item, torch.Tensor):
+        return item.clone()  # deepcopy would take the whole storage of a view.
+    if kind is np.ndarray and not item.dtype.hasobject:
+        return item.copy()
+    if kind is File:
+        return item if item.in_use else copy.copy(item)
+    if isinstance(item, io.BytesIO):
+        return item if item.closed else copy.copy(item)
+    if other is not None:
+        return other(item)
+    return copy.copy(item) if isinstance(item, list | dict | set | deque | bytearray | np.ndarray) else item
+
+
 def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
     if (weight := size_of(chunk.items[0])) < _LIGHT_BYTES:
         chunk.items.extend(itertools.islice(items, room))
@@ -117,16 +151,12 @@ def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
 
 def chunks_of(items: Iterator[Any], room: int = 1) -> Iterator[Items]:
     """Chunks start with `room` items and grow. Their sizes depend on the items alone, so a replay gives the same."""
-    previous = start = object()
     for first in items:
-        mutable = isinstance(first, dict | list | np.ndarray | torch.Tensor)
-        chunk = Items([first], (mutable and first is previous) or _holds_open_file(first))
-        if mutable and previous is start and room == 1:  # Only the next will show whether the iterator reuses it.
-            chunk.items[0] = first.clone() if isinstance(first, torch.Tensor) else copy.copy(first)
+        chunk = Items([first], _holds_open_file(first))
         try:
             _fill(chunk, items, 0 if chunk.fleeting else room - 1)
         except Exception:
             yield chunk
             raise
         yield chunk
-        previous, room = first, min(2 * room, _CHUNK_ITEMS)
+        room = min(2 * room, _CHUNK_ITEMS)

@@ -22,7 +22,7 @@ from feedline.core.keys import derive, draw_seed
 from feedline.core.quorum import Quorum, joined_ranks
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.torch_private import set_worker_info
-from feedline.datapipes._items import chunks_of
+from feedline.datapipes._items import chunks_of, copied
 from feedline.datapipes._stage import Op, draws_for, enclosing, then
 from feedline.datapipes._steps import Shuffle, has_mark
 from feedline.streams.joins import Mix
@@ -148,7 +148,7 @@ class Opaque(Plan):
         def chunks() -> Iterator[Any]:
             if self.seed_it is not None:
                 self.seed_it(derive(context.entropy, *context.lap, self.name))
-            yield from chunks_of(self.start())
+            yield from chunks_of(map(copied, self.start()))  # It may fill one buffer again and again.
 
         return replayed(chunks(), _Scope(self, context), cursor, self.name)
 

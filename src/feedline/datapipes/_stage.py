@@ -128,9 +128,10 @@ class Stage(Local):
     def split(self, part: Part) -> Plan:
         return super().split(part._replace(run=part.run * self._multiple))
 
-    def _units(self, reader: Reader, index: int, weight: int | None, pace: int) -> Iterator[tuple[Any, list[Any]]]:
-        while (weight or index < pace) and reader.available():
-            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // pace) if weight else 1
+    def _units(self, reader: Reader, index: int, weight: int | None) -> Iterator[tuple[Any, list[Any]]]:
+        """They grow slowly, so that a short pipe reaches every worker."""
+        while (weight or index < _WARM_UP) and reader.available():
+            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // _WARM_UP) if weight else 1
             count, position = max(count // self._multiple, 1) * self._multiple, reader.position
             yield _gather(reader, count), [position, index, weight]
             index += count
@@ -159,10 +160,8 @@ class Stage(Local):
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         position, index, weight, inner = cursor or (None, 0, None, None)
         reader = Reader(self.upstream, context, position)
-        # Units grow slowly so that a short pipe reaches every worker. Seeds go by unit, so seeded ones always do.
-        pace = _WARM_UP if context.seeds or context.run is not run_inline else 1
         for warming in (True, False) if weight is None else (False,):
-            for made, start, size in self._made(context, self._units(reader, index, weight, pace), inner):
+            for made, start, size in self._made(context, self._units(reader, index, weight), inner):
                 if warming:
                     index, weight = start[1] + self._multiple, max(size, size_of(made.items)) // self._multiple + 1
                 if len(made):

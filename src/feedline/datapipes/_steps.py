@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,15 +15,24 @@ import numpy as np
 from feedline.core.digest import digest
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.datapipes._items import CHUNK_BYTES, Items, chunks_of
+from feedline.datapipes._items import CHUNK_BYTES, Items, chunks_of, copied
 from feedline.datapipes._stage import Stage, draws_for
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan, Shuffling, Step, Stride, Window
 from feedline.streams.replay import replayed
 from feedline.streams.steps import key_of
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _LISTED_ITEMS = 1024
+
+
+def deep_copy(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """What cannot be copied, such as a generator or an open file, is used as it is."""
+    try:
+        return copy.deepcopy(value, memo)
+    except TypeError:
+        if memo:
+            memo.clear()  # It may hold half a copy.
+        return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +58,8 @@ class Listed(Plan):
         step = max(min(CHUNK_BYTES // (size_of(sequence[0]) + 1), _LISTED_ITEMS), 1)
         for start in range(cursor or 0, len(sequence), step):
             part = sequence[start : start + step]
-            if self.copies and not isinstance(part, list | tuple | range):  # deepcopy would take the whole storage.
-                part = part.copy() if isinstance(part, np.ndarray) else part.clone()
-            elif self.copies and not _ATOMS.issuperset(map(type, part)):
-                part = copy.deepcopy(part)
+            if self.copies:
+                part = copied(part, functools.partial(deep_copy, memo={}))
             yield Items(list(part)), start
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.utils.data as stock
 
 from feedline.datapipes._checks import at_least, callables, pipe
-from feedline.datapipes._items import DataChunk
+from feedline.datapipes._items import DataChunk, copied
 from feedline.datapipes._pipe import Portable, Setting, iterate
 from feedline.datapipes._stage import mapping, then
 from feedline.datapipes._steps import Listed, Shuffle
@@ -90,10 +90,10 @@ class SequenceWrapper(MapDataPipe[Any]):
     """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
 
     def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
-        self.sequence = copy.deepcopy(sequence) if deepcopy else sequence
+        self.sequence, self._copies = copy.deepcopy(sequence) if deepcopy else sequence, deepcopy
 
     def __getitem__(self, index: Any) -> Any:
-        return self.sequence[index]
+        return copied(self.sequence[index]) if self._copies else self.sequence[index]
 
     def __len__(self) -> int:
         return len(self.sequence)
@@ -198,7 +198,7 @@ class IterToMapConverter(MapDataPipe[Any]):
                 f"There is no key {index!r}. The first is {next(iter(self._items), None)!r}. For keys from 0 up, "
                 "put .enumerate() before to_map_datapipe."
             )
-        return self._items[index]
+        return copied(self._items[index])
 
     def __len__(self) -> int:
         return len(self._items)

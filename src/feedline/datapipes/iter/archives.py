@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.datapipes._checks import pipe, stated
-from feedline.datapipes._files import File, name_and_stream, reading
+from feedline.datapipes._files import File, Lease, name_and_stream, naming
 from feedline.datapipes._items import Member
 from feedline.datapipes._pipe import Setting
 from feedline.datapipes._stage import mapping, then
@@ -24,7 +24,7 @@ from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import redact
 from feedline.streams.plan import Plan
 
-_HELD_BYTES = 64 << 20  # A larger member is read in place, and only until the next is asked for.
+_HELD_BYTES = 64 << 20  # A larger member is read in place, and keeps its archive open.
 _OPENERS: dict[str, Callable[[Any], Any]] = {
     "gzip": gzip.open,
     "lzma": lzma.open,
@@ -36,12 +36,13 @@ _ENDINGS = {".tar": "tar", ".tgz": "tar", ".gz": "gzip", ".xz": "lzma", ".bz2": 
 _NAME = re.compile(r"(.*?)(\.[^/]*)")
 
 
-def _member(archive: str, name: str, size: int, file: Any) -> tuple[str, Any]:
+def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> tuple[str, Any]:
     """Users write to these paths, so none may lead out of the archive's."""
     if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in re.split(r"[/\\]", name):
         raise ValueError(f"{redact(archive)} has a member outside its own folder: {name!r}")
     path = os.path.normpath(os.path.join(archive, name))
     if size > _HELD_BYTES:
+        file.lease = lease
         return path, file
     with file:
         member = Member(file.read())
@@ -75,14 +76,15 @@ class TarArchiveLoader(IterDataPipe[tuple[str, Any]]):
 
     def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
         name, stream = name_and_stream(item, "load_from_tar")
-        with reading(name, stream) as archive:
+        with naming(name):
+            archive = (lease := Lease(stream)).file
             if not isinstance(archive, tarfile.TarFile):
                 mode: Any = self.mode if _binary(archive, name).seekable() else self.mode.replace(":", "|")
                 archive = tarfile.open(mode=mode, fileobj=archive, tarinfo=_Header)  # noqa: SIM115
             while (header := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]
                 if header.isfile():
-                    yield _member(name, header.name, header.size, archive.extractfile(header))
+                    yield _member(name, header.name, header.size, archive.extractfile(header), lease)
 
     def _plan(self, setting: Setting) -> Plan:
         return Expand(setting.plan(self.datapipe), "load from tar", self._members)
@@ -98,11 +100,12 @@ class ZipArchiveLoader(IterDataPipe[tuple[str, Any]]):
 
     def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
         name, stream = name_and_stream(item, "load_from_zip")
-        with reading(name, stream) as file:
+        with naming(name):
+            file = (lease := Lease(stream)).file
             archive = file if isinstance(file, zipfile.ZipFile) else zipfile.ZipFile(_binary(file, name))
             for header in archive.infolist():
                 if not header.is_dir():
-                    yield _member(name, header.filename, header.file_size, archive.open(header))
+                    yield _member(name, header.filename, header.file_size, archive.open(header), lease)
 
     def _plan(self, setting: Setting) -> Plan:
         return Expand(setting.plan(self.datapipe), "load from zip", self._members)

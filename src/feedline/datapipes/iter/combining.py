@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.datapipes._branches import Branch, Hub
 from feedline.datapipes._checks import at_least, callables, pipe
-from feedline.datapipes._items import Items
+from feedline.datapipes._items import Items, copied
 from feedline.datapipes._pipe import Setting
 from feedline.datapipes._stage import Op, mapping, name_of, then
 from feedline.datapipes._steps import Fresh, Regroup
@@ -18,7 +18,12 @@ from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.joins import Concatenate, Mix, Zip
 from feedline.streams.plan import Plan
 
-_COPIES: dict[str | None, Any] = {None: None, "shallow": copying.copy, "deep": copying.deepcopy}
+
+def _shallow(item: Any) -> Any:
+    return copied(copying.copy(item))
+
+
+_COPIES: dict[str | None, Any] = {None: copied, "shallow": _shallow, "deep": copying.deepcopy}
 
 
 def _abreast(sources: Iterable[Any], setting: Setting) -> tuple[Plan, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline.core.collate import default_collate
 from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._items import copied
 from feedline.datapipes._pipe import Setting
 from feedline.datapipes._stage import Op, batched, mapping, name_of, then
 from feedline.datapipes._steps import Expand, Numbered
@@ -112,7 +113,7 @@ def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
         if isinstance(result, Sequence):
             yield list(result)
             continue
-        head, rest = [], iter(result)
+        head, rest = [], map(copied, result)  # A generator may fill one buffer again and again.
         for item in rest:
             head.append(item)
             room -= size_of(item) + 256

@@ -118,12 +118,15 @@ class _Part(IterDataPipe[Any]):
     seed: Any
     number: int
 
+    @functools.cached_property
+    def _chosen(self) -> np.ndarray:
+        return _lots(self.weights, self.total_length, self.seed) == self.number
+
     def _mine(self, items: Iterable[Any], before: int) -> list[Any]:
         found = list(items)
         if before + len(found) > self.total_length:
             raise ValueError(f"random_split has more items than its total_length of {self.total_length}.")
-        lots = _lots(self.weights, self.total_length, self.seed)[before : before + len(found)]
-        return list(itertools.compress(found, (lots == self.number).tolist()))
+        return list(itertools.compress(found, self._chosen[before : before + len(found)].tolist()))
 
     def _plan(self, setting: Setting) -> Plan:
         """A shuffle before it must not move items between the parts, so it is frozen, and the part shuffled again."""
@@ -136,7 +139,7 @@ class _Part(IterDataPipe[Any]):
         return Shuffle.of(part, min(max(sizes), _LARGEST_WINDOW), setting.number(self))
 
     def __len__(self) -> int:
-        return int(np.count_nonzero(_lots(self.weights, self.total_length, self.seed) == self.number))
+        return int(np.count_nonzero(self._chosen))
 
 
 class RandomSplitter(IterDataPipe[Any]):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import fnmatch
 import functools
 import io
@@ -21,18 +19,12 @@ from feedline.datapipes._checks import pipe, stated
 from feedline.datapipes._files import File, as_text
 from feedline.datapipes._pipe import Opaque, Pipe, Setting
 from feedline.datapipes._stage import Op, mapping, then
-from feedline.datapipes._steps import Expand, Listed
+from feedline.datapipes._steps import Expand, Listed, deep_copy
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying
 from feedline.streams.plan import Plan
 
 log = logging.getLogger("feedline")
-
-
-def _iterate_copy(iterable: Any) -> Iterator[Any]:
-    with contextlib.suppress(TypeError):  # A generator or a queue is read as it is.
-        iterable = copy.deepcopy(iterable)
-    return iter(iterable)
 
 
 @pipe
@@ -47,7 +39,7 @@ class IterableWrapper(IterDataPipe[Any]):
             return Listed(self.iterable, self.deepcopy)
         if isinstance(self.iterable, Pipe) or not self.deepcopy:
             return setting.plan(self.iterable)
-        return Opaque(type(self.iterable).__name__, functools.partial(_iterate_copy, self.iterable), setting)
+        return Opaque(type(self.iterable).__name__, lambda: iter(deep_copy(self.iterable)), setting)
 
     def __len__(self) -> int:
         return len(self.iterable)
