@@ -55,14 +55,14 @@ def network(classes):
     return layers.to(memory_format=torch.channels_last)
 
 
-def main(folder, epochs):
+def main(folder, epochs, device):
     torch.manual_seed(0)
     train, test, classes = load(folder)
     workers = min(os.cpu_count() or 1, 8)
-    loader = DataLoader(train, batch_size=64, shuffle=True, num_workers=workers)
+    loader = DataLoader(train, batch_size=64, shuffle=True, num_workers=workers, device=device)
     epochs = epochs or min(max(2, 400 // len(loader)), 20)
 
-    model = network(len(classes))
+    model = network(len(classes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=epochs * len(loader))
     with tqdm(total=epochs * len(loader), desc="training", unit="batch") as bar:
@@ -78,10 +78,11 @@ def main(folder, epochs):
 
     model.eval()
     with torch.no_grad():
-        right = sum(int((model(x).argmax(1) == y).sum()) for x, y in DataLoader(test, 256, num_workers=workers))
+        batches = DataLoader(test, 256, num_workers=workers, device=device)
+        right = sum(int((model(x).argmax(1) == y).sum()) for x, y in batches)
     print(f"Test accuracy: {right / len(test):.2%} of {len(test):,} images in {len(classes)} classes")
 
-    uncached = DataLoader(train, batch_size=64, shuffle=True, num_workers=workers, cache=False)
+    uncached = DataLoader(train, batch_size=64, shuffle=True, num_workers=workers, device=device, cache=False)
     for source, timed in (("files", uncached), ("cache", loader)):
         start = time.perf_counter()
         count = sum(len(labels) for _, labels in timed)
@@ -92,9 +93,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, metavar="FOLDER")
     parser.add_argument("--epochs", type=int, help="default: enough for about 400 steps, and at least 2")
+    parser.add_argument("--device", default="cpu", help="such as cuda; default: cpu")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            main(args.folder or draw_shapes(Path(scratch)), args.epochs)
-        except (OSError, ValueError) as error:
+            main(args.folder or draw_shapes(Path(scratch)), args.epochs, args.device)
+        except (OSError, RuntimeError, ValueError) as error:
             raise SystemExit(f"error: {error}") from None

@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feedline import data, datapipes, datasets, vision
+    from feedline import data, datapipes, datasets, integrations, vision
     from feedline.data import DataLoader
     from feedline.datasets import load_dataset
 
-__all__ = ["DataLoader", "data", "datapipes", "datasets", "load_dataset", "vision"]
+__all__ = ["DataLoader", "data", "datapipes", "datasets", "integrations", "load_dataset", "vision"]
 
 _HOMES = {"DataLoader": "data", "load_dataset": "datasets"}
 

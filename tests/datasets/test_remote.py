@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import tarfile
 import traceback
 import zipfile
@@ -173,6 +174,16 @@ def test_ranks_read_only_their_part_and_a_resume_only_one_window_again(large):
     state = large(stop)[1]
     share, steps = large(resume)
     assert (share < 0.0875 + 0.05 + 0.02, steps) == (True, 35)  # What is left, a window of ten blocks, and the footers.
+
+
+def test_a_stream_that_one_rank_has_planned_reads_only_its_own_footers(server, tmp_path):
+    for number in range(40):
+        pq.write_table(pa.table({"id": range(10 * number, 10 * number + 10)}), tmp_path / f"{number}.parquet", 5)
+    urls = [f"{server.url}/{number}.parquet" for number in range(40)]
+    planned = pickle.dumps(load_dataset("parquet", data_files=urls, split="train", streaming=True).reshard())
+    server.sent.clear()
+    assert len(list(DataLoader(split_dataset_by_node(pickle.loads(planned).shuffle(0), 3, 20)))) == 20
+    assert len(server.sent) <= 4 + 4 + 4  # Row groups, their footers, and the first file's for the features.
 
 
 def test_memory_does_not_grow_with_the_shards(tmp_path):

@@ -369,6 +369,17 @@ def test_steps_stay_equal_when_a_resume_changes_the_batch_size(size, world, batc
     assert sorted(seen) == list(range(size))
 
 
+@settings(max_examples=60)
+@given(st.sampled_from(KINDS), st.integers(9, 60), st.sampled_from([2, 4]), st.integers(2, 4), st.booleans())
+def test_one_row_in_so_many_gives_equal_steps_without_counts(sources, kind, kept, world, batch_size, drop_last):
+    filtered = sources[kind]().filter(lambda row: row["id"] < kept).shuffle(0).select_columns("id")
+    for stream, strategy in ((filtered, "examples"), (sources["json"]().select_columns("id"), "auto")):
+        parts = [split_dataset_by_node(stream, rank, world, strategy) for rank in range(world)]
+        epochs = [list(DataLoader(part, batch_size, drop_last=drop_last)) for part in parts]
+        assert len(set(map(len, epochs))) == 1
+        assert drop_last or sorted(ids(itertools.chain(*epochs))) == sorted(ids(stream))
+
+
 def test_explain_says_when_steps_cannot_be_equal(sources):
     stream = sources["parquet"]().shuffle(0)
     assert "no batch to split" in ranks(stream, 7, 1)[0].explain()

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -24,12 +25,24 @@ def rank_and_world_size() -> tuple[int, int]:
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def called_from(*modules: str) -> bool:
-    """Whether a module whose name starts with one of these is on the stack."""
-    frame = inspect.currentframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(modules):
+def callers(*modules: str) -> list[Any]:
+    """The `self` of each call on the stack, or None, that is in a module whose name starts with one of these."""
+    found, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(modules):
+            found.append(frame.f_locals.get("self"))
         frame = frame.f_back
-    return frame is not None
+    return found
+
+
+def refuse_second_split(what: str) -> None:
+    """accelerate's own `prepare` divides any iterable among the ranks, and would lose most of one that is divided."""
+    dividers = ("DataLoaderDispatcher", "IterableDatasetShard")
+    if rank_and_world_size()[1] > 1 and any(type(host).__name__ in dividers for host in callers("accelerate.")):
+        raise RuntimeError(
+            f"{what} divides the data among the ranks, and accelerate would divide it again. Leave that out, or use "
+            "feedline.integrations.accelerate.prepare or feedline.integrations.transformers.Trainer."
+        )
 
 
 def local_ranks() -> int:

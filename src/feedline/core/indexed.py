@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.core.arena import Arena
 from feedline.core.batch import Batch, Indices
+from feedline.core.destination import Destination
 from feedline.core.keys import RandomKey, draw_seed
 
 T = TypeVar("T")
@@ -51,16 +52,31 @@ class Indexed(Protocol):
 class Planning:
     """What lasts from one epoch's plan to the next: converted indexes, and the cache."""
 
-    def __init__(self, arena: Arena | None = None) -> None:
+    def __init__(self, arena: Arena | None = None, destination: Destination | None = None) -> None:
         self.arena = arena
+        self.destination = destination  # Set if batches go through `default_collate` and then to a device.
         self.collated = False  # Whether the samples will go through `default_collate`.
         self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
+        self.shelves: dict[int, tuple[Any, Any]] = {}  # The device's caches, by their places in the plan.
         self._kept: list[tuple[Any, Any]] = []
         self._cursor = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is on the device stays with this process."""
+        return vars(self) | {"shelves": {}}
 
     def restart(self) -> Planning:
         self._cursor = 0
         return self
+
+    def shelf(self, source: Any, make: Callable[[], T]) -> T:
+        """As `keep`, for a cache on the device. One that no longer serves is dropped."""
+        place = self._cursor
+        token = self.keep(source, object)
+        if self.shelves.get(place, (None,))[0] is not token:
+            self.shelves.pop(place, None)
+            self.shelves[place] = token, make()
+        return self.shelves[place][1]
 
     def keep(self, source: Any, make: Callable[[], T], *, cached: bool = False) -> T:
         """`make()`, or the last plan's result at this point if `source` equals what it was then.

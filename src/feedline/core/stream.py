@@ -8,7 +8,7 @@ group again on resume. Cursors are plain JSON.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from feedline.core.batch import Indices
@@ -49,7 +49,10 @@ class Context:
     cuts: tuple[Sequence[int], ...] = ()  # See `streams.lanes`.
     run: Runner = run_inline
     seeds: bool = True  # Whether the global generators are seeded around user code. Threads cannot have that.
+    reads_away: bool = False  # Whether `run` is to read the blocks too, as on a cluster.
+    alone: bool = False  # Whether no worker will share this pass, and none will resume it.
     shares: bool = True  # Whether the branches of a fork read their input together. After a resume they cannot.
+    totals: list[int] = field(default_factory=list)  # The rows of all ranks, once a stride has met its end.
     peeking: bool = False  # Any rows will do: only their columns are wanted.
     pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.
 

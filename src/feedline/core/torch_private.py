@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils.data import dataloader as _dataloader
 from torch.utils.data._utils import collate as _collate
-from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes import datapipe as _datapipe
 
@@ -22,7 +21,6 @@ stock_collators: dict[type, Callable[..., Any]] = {
     int: _collate.collate_int_fn,
     float: _collate.collate_float_fn,
 }
-pin_memory: Callable[[Any], Any] = _pin_memory.pin_memory
 share_seed_between_ranks = _dataloader._share_dist_seed
 
 

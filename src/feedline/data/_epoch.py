@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
@@ -14,29 +13,31 @@ from torch.utils.data import IterDataPipe
 from feedline.core.keys import draw_seed
 from feedline.core.quorum import joined_ranks
 from feedline.core.torch_private import share_seed_between_ranks
-from feedline.data._engine import Engine, Placement, is_pipe
-from feedline.data._fetch import Fetcher
+from feedline.data._engine import Engine, Placement, init_fn_of, is_pipe
+from feedline.data._fetch import DeviceFetcher, Fetcher
 from feedline.data._lanes import Checkpoint
 from feedline.data._progress import Pass, Progress, epoch_holders
+from feedline.execution.device import Mover
 from feedline.execution.executor import Outcome
 from feedline.execution.prefetch import Prefetcher
 
 if TYPE_CHECKING:
     from feedline.data.dataloader import DataLoader
 
+_DEVICE_BYTES = 1 << 30  # For batches that wait in the memory of a device.
+
 
 class Epoch(ABC):
     _prefetcher: Prefetcher | None = None  # None when the work is inline, and once the pass is over.
     _fetcher: Any
+    _mover: Mover | None = None
+    knows_its_end = False  # Whether `finished` turns true with the last batch, and not only after it.
 
     def __init__(self, loader: DataLoader[Any], engine: Engine, progress: Progress) -> None:
         self._loader, self._engine, self._progress = loader, engine, progress
         self._holders = epoch_holders(loader)
         self._ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        self._pins = loader.pin_memory and torch.accelerator.is_available()
-        if loader.pin_memory and not self._pins:
-            warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=4)
-        self._pins = self._pins and not torch.backends.mps.is_available()
+        self._mover = engine.mover(loader)
         self._persistent = False
         self._begin_pass()
 
@@ -59,6 +60,10 @@ class Epoch(ABC):
 
     @abstractmethod
     def __next__(self) -> Any: ...
+
+    @property
+    def finished(self) -> bool:
+        return self._pass.finished
 
     def _draw_seeds(self, run: Pass) -> int:
         """Take from torch's generator what its loader takes here. Returns the seed for the workers."""
@@ -96,14 +101,17 @@ class Epoch(ABC):
         """The arguments of a `Fetcher`."""
         loader = self._loader
         pool = None if placement.place == "processes" else self._engine.pool
-        return loader.dataset, loader.collate_fn, placement.place, pool, worker_seed, loader.worker_init_fn
+        return loader.dataset, loader.collate_fn, placement.place, pool, worker_seed, init_fn_of(loader)
 
     def _start_workers(
         self, fetcher: Fetcher, lanes: int, flexible: bool, revive: Callable[[int, Any], Any]
     ) -> Prefetcher:
         executor, self._persistent = self._engine.executor(self._loader, fetcher, lanes, self)
         ahead = max(self._ahead, lanes)
-        self._prefetcher = Prefetcher(executor, ahead, self._loader.timeout, flexible=flexible, revive=revive)
+        options: dict[str, Any] = {"memory": _DEVICE_BYTES} if isinstance(fetcher, DeviceFetcher) else {}
+        self._prefetcher = Prefetcher(
+            executor, ahead, self._loader.timeout, flexible=flexible, revive=revive, **options
+        )
         return self._prefetcher
 
     def give_up_workers(self) -> None:
@@ -127,6 +135,13 @@ class Epoch(ABC):
             self._prefetcher.stop()
         return error
 
+    def _moved(self, mover: Mover, batch: Any) -> Any:
+        """The next batch's copy starts now, and runs while the training uses this one."""
+        batch = mover.deliver(batch)
+        if self._prefetcher is not None:
+            self._prefetcher.change_next(mover.start)
+        return batch
+
     def _first_delivery(self) -> None:
         self._delivered = True
         self._progress.loaded, self._progress.carried = None, {"sampler": None, "datasets": []}
@@ -149,6 +164,8 @@ class Epoch(ABC):
         prefetcher, self._prefetcher, self._over = self._prefetcher, None, True
         if prefetcher is not None and not self._persistent:
             prefetcher.executor.stop()
+        if self._mover is not None:
+            self._mover.close()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # At exit, modules may be gone already.

@@ -7,10 +7,11 @@ from typing import Any
 import torch.utils.data as stock
 
 from feedline.core.indexed import Traits
-from feedline.data._engine import Engine, Placement, is_pipe, is_stream, place_work
+from feedline.data._engine import Engine, Placement, is_pipe, is_stream, only_seeds, place_work
 from feedline.data._orders import Sampling, has_hooks
 from feedline.data._steps import Share
 from feedline.data._stream_epoch import place_stream
+from feedline.streams.dealing import Deal
 
 
 class Explanation(str):
@@ -64,7 +65,7 @@ def _map_promises(loader: Any, placement: Placement) -> dict[str, str]:
 def _iterable_promises(loader: Any, placement: Placement) -> dict[str, str]:
     name = type(loader.dataset).__name__
     once = "yes: unless it asks which worker it is in before its first sample, one worker runs it"
-    if loader.worker_init_fn is not None and loader.num_workers > 1:
+    if not only_seeds(loader.worker_init_fn) and loader.num_workers > 1:
         once = "if it or the worker_init_fn shards it; equal first batches raise"
     how = (
         f"through {name}.state_dict"
@@ -85,8 +86,12 @@ def _equal_steps(loader: Any) -> str:
         return "yes: all stop with the first, and left_over counts the rest"
     if stream.ranks is None:
         return "yes, but each reads all the rows: see split_dataset_by_node"
+    if any(isinstance(step, Deal) and (step.dealing.pads or loader.drop_last) for step in stream.plan.walk()):
+        return "yes: batches are dealt out in turn"
     context = stream.context(0, 0)
     counts, share = stream.plan.counts(context), Share.of(stream.plan, context, 0)
+    if counts is None and stream.plan.strided:
+        return "yes" if loader.drop_last or (loader.batch_size or 1) > 1 else "no: there is no batch to split"
     if counts is None:
         return "no: the row counts are unknown (see stop_together)"
     if share is None:

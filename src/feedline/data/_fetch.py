@@ -15,6 +15,7 @@ import torch.utils.data as stock
 from feedline.core import buffers, generators
 from feedline.core.batch import Batch, merge
 from feedline.core.collate import default_collate
+from feedline.core.destination import Untoned
 from feedline.core.errors import describe, locate
 from feedline.core.indexed import Indexed, Planning, as_indices
 from feedline.core.keys import RandomKey
@@ -23,6 +24,7 @@ from feedline.data._orders import has_hooks, load_into
 from feedline.data._plan import plan
 from feedline.data._sources import Called
 from feedline.data.padding import PadCollate
+from feedline.execution.device import SideStream
 from feedline.execution.executor import Outcome
 
 Place = Literal["inline", "threads", "processes"]
@@ -91,6 +93,8 @@ class Fetcher:
 
 def _emptied(batch: Any) -> Any:
     """A collated batch of one sample, without that sample."""
+    if type(batch) is Untoned:
+        return batch._replace(pixels=batch.pixels[:0])
     if isinstance(batch, Mapping):
         return {key: _emptied(value) for key, value in batch.items()}
     if isinstance(batch, torch.Tensor) or isinstance(batch[0], str | bytes):
@@ -231,3 +235,18 @@ class MapFetcher(Fetcher):
             except Exception:
                 continue
         raise locate(error, "and every other sample that was tried fails too")
+
+
+@dataclass
+class DeviceFetcher(MapFetcher):
+    """For a plan that makes its batches on the device."""
+
+    stream: SideStream
+
+    def _fetch_together(self, jobs: Sequence[Job]) -> list[Outcome]:
+        with self.stream.used():
+            return super()._fetch_together(jobs)
+
+    def fetch(self, job: Job) -> Outcome:
+        with self.stream.used():
+            return super().fetch(job)

@@ -12,8 +12,7 @@ from typing import Any
 
 from feedline.core.errors import locate
 from feedline.core.indexed import Traits
-from feedline.core.torch_private import pin_memory
-from feedline.data._engine import place_work
+from feedline.data._engine import only_seeds, place_work
 from feedline.data._epoch import Epoch
 from feedline.data._lanes import Checkpoint, IterableFetcher, Opening
 from feedline.data._progress import Pass
@@ -47,7 +46,7 @@ class IterableEpoch(Epoch):
             placement = placement if workers == 1 else dataclasses.replace(placement, place="processes")
         else:
             # A worker_init_fn may shard by its argument, which we cannot see.
-            all_at_once = self._engine.shards_itself or loader.worker_init_fn is not None
+            all_at_once = self._engine.shards_itself or not only_seeds(loader.worker_init_fn)
             carried = (run.lanes if run.resumed else self._carried()) or [Checkpoint()]
             lanes = workers if all_at_once or len(carried) == workers else 1
             run.lanes = carried if len(carried) == lanes else [Checkpoint()] * lanes
@@ -106,7 +105,7 @@ class IterableEpoch(Epoch):
                 if self._progress.current is not run:
                     self._progress.return_to(run)
                 run.batches += 1
-                return pin_memory(batch) if self._pins else batch
+                return batch if self._mover is None else self._moved(self._mover, batch)
             if all(each.done for each in run.lanes):
                 return self._end()
         raise StopIteration

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.core.keys import derive
-from feedline.core.torch_private import pin_memory
 from feedline.data._engine import place_work
 from feedline.data._epoch import Epoch
-from feedline.data._fetch import Job, MapFetcher, Skipped
+from feedline.data._fetch import DeviceFetcher, Job, MapFetcher, Skipped
 from feedline.data._lanes import Checkpoint
 from feedline.data._orders import DrawnOrder, IteratedOrder, Order, Sampling, has_hooks
 from feedline.data._progress import Pass
@@ -41,6 +40,10 @@ class MapEpoch(Epoch):
 
     _fetcher: MapFetcher
 
+    @property
+    def knows_its_end(self) -> bool:  # type: ignore[override]
+        return Sampling.of(self._loader).draw is not None
+
     def _begin(self, run: Pass) -> None:
         loader, progress = self._loader, self._progress
         source, self._sampling = self._engine.plan(loader), Sampling.of(loader)
@@ -61,9 +64,11 @@ class MapEpoch(Epoch):
         self._order: Order = run.order
         common = self._common(placement, self._draw_seeds(run))
         skips, user_code = loader.on_error == "skip", bool(placement.user_code)
-        self._fetcher = MapFetcher(
-            *common, source, self._engine.planning, self._sampling.batched, run.order.fixed, skips, user_code
-        )
+        fields = *common, source, self._engine.planning, self._sampling.batched, run.order.fixed, skips, user_code
+        self._fetcher = MapFetcher(*fields)
+        if self._mover is not None and (there := self._engine.planning.destination) and there.works_there:
+            self._mover.working.follow_current()
+            self._fetcher = DeviceFetcher(*fields, self._mover.working)
         self._key = derive(run.base_seed, loader.ranks[0])
         self._jobs: Iterator[tuple[Any, int, Any]] | None = None
         self._number, self._position = run.batches, run.samples
@@ -141,7 +146,7 @@ class MapEpoch(Epoch):
             if run.batches >= self._milestone:
                 self._reach_milestone()
             if report is None or not report[0] or self._sampling.batched:  # Without batches, a bad sample has no step.
-                return pin_memory(batch) if self._pins else batch
+                return batch if self._mover is None else self._moved(self._mover, batch)
         raise StopIteration
 
     def _first_delivery(self) -> None:

@@ -62,6 +62,8 @@ def _random(sampler: Any, generator: torch.Generator | None) -> Indices:
 
 
 def _known_draw(sampler: Any) -> Draw | None:
+    if type(sampler) is distributed.DealtSampler and (inner := _known_draw(sampler.sampler)) is not None:
+        return lambda dealt, generator: dealt.share(inner(dealt.sampler, generator))
     if iterates_as(sampler, stock.SequentialSampler):
         return lambda sampler, _: range(len(sampler.data_source))
     if iterates_as(sampler, stock.RandomSampler, ours.RandomSampler):
@@ -104,10 +106,21 @@ class Sampling:
         return None if self.batched and self.batch_size is None else _known_draw(self.sampler)
 
     @property
+    def drawing(self) -> Any:
+        """The sampler whose seed or generator decides the order."""
+        return self.sampler.sampler if type(self.sampler) is distributed.DealtSampler else self.sampler
+
+    @property
     def distributed(self) -> Any:
         """The sampler that splits by rank, if there is one."""
-        found = (self.sampler, getattr(self.sampler, "sampler", None))
+        dealt = type(self.sampler) is distributed.DealtSampler  # Its own is one order for all ranks.
+        found = () if dealt else (self.sampler, getattr(self.sampler, "sampler", None))
         return next((sampler for sampler in found if isinstance(sampler, stock.DistributedSampler)), None)
+
+    @property
+    def seeded(self) -> Any:
+        """The sampler whose `seed` a state must bring back, if there is one."""
+        return self.drawing if isinstance(self.drawing, stock.DistributedSampler) else self.distributed
 
     @property
     def elastic(self) -> bool:
@@ -116,14 +129,15 @@ class Sampling:
         return self.distributed is self.sampler and self.draw is not None and not grouped
 
     def identity(self) -> str:
-        sampler = self.sampler
+        sampler = self.drawing
         if self.draw is None:
             return f"{type(sampler).__name__} in batches of {self.batch_size}"
         kind = next(k for k in type(sampler).__mro__ if k.__module__.startswith(("torch.", "feedline.")))
         settings = [getattr(sampler, name, None) for name in ("shuffle", "replacement", "batch_size")]
         arrays = [np.asarray(getattr(sampler, name, ())) for name in ("indices", "lengths")]
         size = len(sampler.dataset) if self.distributed else len(sampler)
-        return f"{kind.__name__} {digest([settings, arrays, getattr(sampler, 'weights', None), size])[:8]}"
+        dealt = "" if sampler is self.sampler else f", dealt in batches of {self.batch_size}"
+        return f"{kind.__name__}{dealt} {digest([settings, arrays, getattr(sampler, 'weights', None), size])[:8]}"
 
 
 class DrawnOrder:
@@ -141,7 +155,7 @@ class DrawnOrder:
         self.exhausted_at = 0
 
     def _generator(self) -> torch.Generator | None:
-        sampler = self._sampling.sampler
+        sampler = self._sampling.drawing
         if isinstance(sampler, stock.SequentialSampler | stock.DistributedSampler):
             return None
         if self._origin is None:
@@ -185,13 +199,13 @@ class DrawnOrder:
     def exhaust(self) -> None:
         """As it runs out, torch's RandomSampler draws one more order from the user's generator, and drops it."""
         if self._owes_draw:
-            ours.permutation(len(self._sampling.sampler), self._sampling.sampler.generator)
+            ours.permutation(len(self._sampling.drawing), self._sampling.drawing.generator)
             self._owes_draw = False
 
     def after_exhaustion(self, generator: torch.Generator) -> torch.Generator:
         if self._owes_draw and generator is self._sampling.sampler.generator:
             generator = generator.clone_state()
-            ours.permutation(len(self._sampling.sampler), generator)
+            ours.permutation(len(self._sampling.drawing), generator)
         return generator
 
     def state(self, cursor: int | None) -> State:

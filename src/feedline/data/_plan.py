@@ -36,10 +36,10 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if hasattr(type(dataset), "__plan__"):
         return dataset.__plan__(planning)
     if _is_dense(dataset):
-        return Rowwise(dataset)
+        return Rowwise(dataset, planning.destination)
     if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
         return (
-            Zipped([Rowwise(t) for t in dataset.tensors])
+            Zipped([Rowwise(t, planning.destination) for t in dataset.tensors])
             if dataset.tensors and all(map(_is_dense, dataset.tensors))
             else None
         )

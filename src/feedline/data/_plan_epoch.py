@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 from feedline.core.quorum import Quorum
 from feedline.core.stream import Runner, run_inline
-from feedline.core.torch_private import pin_memory
 from feedline.data._engine import Placement
 from feedline.data._epoch import Epoch
 from feedline.data._fetch import Fetcher
@@ -47,9 +46,13 @@ class PlanEpoch(Epoch):
     _coming: Any = None
     _rows: int
     _endless: bool
-    _quorum: Quorum | None  # Set if the ranks stop together.
+    _quorum: Quorum | None = None  # Set if the ranks stop together.
     _last: int | None = None  # The rows of the largest rank, if it is known that this one is to wait for it.
     _others_go_on = False
+
+    @property
+    def knows_its_end(self) -> bool:  # type: ignore[override]
+        return self._quorum is None
 
     def _runner(self, placement: Placement, worker_seed: int, works: Sequence[Callable[[Any], Any]]) -> Runner:
         if placement.place == "inline":
@@ -66,6 +69,8 @@ class PlanEpoch(Epoch):
         if self._coming is None:
             try:
                 self._coming = next(self._batches, ())
+                if self._mover is not None and self._coming:
+                    self._coming = self._mover.start(self._coming[0]), self._coming[1]
             except Exception as error:
                 self._coming = error
             except BaseException:
@@ -94,7 +99,7 @@ class PlanEpoch(Epoch):
         alone = self._last is None or run.cursor[2] >= self._last
         if alone and self._quorum is None and self._peek() is None:
             self._progress.finish(run, self._holders)
-        return pin_memory(batch) if self._pins else batch
+        return batch if self._mover is None else self._mover.deliver(batch)
 
     def _agree(self, has_batch: bool) -> bool:
         """Whether every rank has a batch."""

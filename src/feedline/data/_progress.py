@@ -35,14 +35,15 @@ def _moved(epoch: int, since: Any) -> _Moved:
     return moved
 
 
+def _samplers(loader: Any) -> list[Any]:
+    """Those that it has, and those that they wrap."""
+    found = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+    return found + [inner for sampler in found for inner in getattr(sampler, "dealt_from", ())]
+
+
 def epoch_holders(loader: Any) -> list[Any]:
     """The loader's samplers and dataset, where they have a `set_epoch`."""
-    found = (
-        loader.sampler,
-        loader.batch_sampler,
-        getattr(loader.batch_sampler, "sampler", None),
-        loader.dataset,
-    )
+    found = (*_samplers(loader), loader.dataset)
     return list({id(holder): holder for holder in found if hasattr(holder, "set_epoch")}.values())
 
 
@@ -51,7 +52,7 @@ def _numbers(epochs: list[Any]) -> list[int | None]:
 
 
 def _own_generators(loader: Any) -> list[torch.Generator]:
-    owners = (loader, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    owners = (loader, *_samplers(loader))
     found = [getattr(owner, "generator", None) for owner in owners]
     return list({id(own): own for own in found if isinstance(own, torch.Generator)}.values())
 

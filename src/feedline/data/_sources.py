@@ -13,6 +13,7 @@ import torch
 
 from feedline.core import buffers
 from feedline.core.batch import Batch, Column, Indices, Record, Rows, merge
+from feedline.core.destination import Destination
 from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Traits, in_range
 from feedline.core.keys import RandomKey
@@ -76,8 +77,8 @@ class Called:
 class Rowwise:
     """The rows of one dense tensor or NumPy array."""
 
-    def __init__(self, data: torch.Tensor | np.ndarray) -> None:
-        self.data = data
+    def __init__(self, data: torch.Tensor | np.ndarray, destination: Destination | None = None) -> None:
+        self.data, self.destination = data, destination
 
     @functools.cached_property
     def _array(self) -> np.ndarray | None:
@@ -98,6 +99,8 @@ class Rowwise:
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         data, array = self.data, self._array
+        if self.destination is not None and array is not None and (copy := self.destination.copy_of(data)) is not None:
+            return Column(copy.index_select(0, torch.from_numpy(in_range(indices, len(data))).to(copy.device)))
         form: Any = "numpy" if data is array else "tensor"
         if array is not None and not array.flags.c_contiguous:  # `take` would copy all of it first.
             return Column(np.ascontiguousarray(array[indices]), form)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,10 @@ class Share(NamedTuple):
             return None
         return cls(int(counts[rank]), int(counts.min()), int(counts.max()))
 
+    @classmethod
+    def of_stride(cls, totals: list[int], rank: int, world: int) -> Share:
+        return cls(len(range(rank, totals[-1], world)), totals[-1] // world, -(-totals[-1] // world))
+
     def evens_out(self, size: int) -> bool:
         """Whether the smallest rank has a row for every step."""
         return self.least * size >= self.most
@@ -54,10 +58,11 @@ class Cutter:
     key: int
     share: Share | None
     light: bool
+    learn: Callable[[], Share] | None = None  # For a share that is known only once the rows have run out.
 
-    def _allowed(self, rows: int, nominal: int) -> int:
+    def _allowed(self, share: Share | None, rows: int, nominal: int) -> int:
         """The most rows to take now: whole batches, or one that is short."""
-        size, share = self.size, self.share
+        size = self.size
         if share is None:
             return 1 << 62
         if self.drop_last:
@@ -69,16 +74,23 @@ class Cutter:
 
     def jobs(self, rows: int, nominal: int) -> Iterator[tuple[Any, Any]]:
         """With each batch's mark: the position after it, the rows so far, and what full batches would have made."""
-        reader, size = self.reader, self.size
-        while (allowed := self._allowed(rows, nominal)) and (at_hand := reader.available()):
+        reader, size, share = self.reader, self.size, self.share
+        while (allowed := self._allowed(share, rows, nominal)) and (at_hand := reader.available()):
             count = size
             if self.light and not self.reading.is_heavy(reader.at_hand):
                 count = max(min(at_hand, _GROUP_ROWS) // size, 1) * size
-            (cursor, skip), piece = reader.position, reader.read(min(count, allowed))
-            if len(piece) < size and self.drop_last:
-                return
-            ends = range(size, len(piece), size)
-            marks = [[[cursor, skip + end], rows + end, nominal + end] for end in ends]
-            nominal += size * (len(ends) + 1)
-            yield (piece, size, self.key, rows), [*marks, [reader.position, rows + len(piece), nominal]]
-            rows += len(piece)
+            (cursor, skip), whole, after = reader.position, reader.read(min(count, allowed)), reader.position
+            if self.learn is not None and not reader.available():
+                share = self.learn()
+            done = 0
+            while (count := min(self._allowed(share, rows, nominal), len(whole) - done)) >= (
+                size if self.drop_last else 1
+            ):
+                ends = [*range(size, count, size), count]
+                marks: Any = [
+                    [[cursor, skip + done + end], rows + end, nominal + n * size] for n, end in enumerate(ends, 1)
+                ]
+                if done + count == len(whole):
+                    marks[-1][0] = after
+                yield (whole.cut(done, done + count), size, self.key, rows), marks
+                done, (_, rows, nominal) = done + count, marks[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from feedline.core import buffers, generators
 from feedline.core.batch import Batch
 from feedline.core.collate import default_collate
+from feedline.core.destination import Destination
 from feedline.core.indexed import Traits
 from feedline.core.keys import RandomKey, derive
 from feedline.core.stream import Context, Reader, run_inline
@@ -36,6 +38,7 @@ class _Finisher:
     collate_fn: Callable[[Any], Any]
     batched: bool
     seeds: bool
+    destination: Destination | None
 
     def _collate(self, batch: Batch) -> Any:
         return collate_batch(self.collate_fn, batch) if self.batched else self.collate_fn(batch.rows()[0])
@@ -46,7 +49,7 @@ class _Finisher:
         try:
             if self.seeds:
                 generators.seed(key, first)
-            whole = self.reading.batch(piece, RandomKey(key, range(first, first + len(piece))))
+            whole = self.reading.batch(piece, RandomKey(key, range(first, first + len(piece))), self.destination)
             if len(piece) <= size:
                 return [self._collate(whole)]
             return [self._collate(whole.cut(start, start + size)) for start in range(0, len(piece), size)]
@@ -119,13 +122,16 @@ class StreamEpoch(PlanEpoch):
         worker_seed = self._draw_seeds(run)
         collate_fn = default_collate if is_default(loader.collate_fn) else loader.collate_fn
         user_code = reading.user_code or "the collate_fn" in placement.user_code
+        seeds, there = user_code and placement.place != "threads", self._engine.planning_for(loader).destination
         finisher = _Finisher(
-            reading, collate_fn, loader.batch_size is not None, user_code and placement.place != "threads"
+            reading, collate_fn, loader.batch_size is not None, seeds, there and Destination(there.device)
         )
         works = [step.work for step in plan.walk() if step.work and placement.place != "threads"]
-        runner = self._runner(placement, worker_seed, [*works, finisher])
+        away = loader.executor == "ray"
+        reads = [getattr(getattr(step, "shards", None), "read_row", None) for step in plan.walk() if away]
+        runner = self._runner(placement, worker_seed, [*works, *filter(None, reads), finisher])
         key, shared = order.keys or [derive(run.base_seed, loader.ranks[0])] * 2
-        context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner)
+        context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner, reads_away=away)
         size, share = loader.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
         order.share = share if share and size > 1 and share.least and not loader.drop_last else None
         position, rows, nominal = order.start
@@ -135,7 +141,9 @@ class StreamEpoch(PlanEpoch):
             if position[1] < 0:
                 position = [None, rows]
         self._last = None if share is None or loader.drop_last else share.most
-        cutter = Cutter(Reader(plan, context, position), reading, size, loader.drop_last, key, share, not user_code)
+        learn = functools.partial(Share.of_stride, context.totals, rank, world) if plan.strided and not share else None
+        reader = Reader(plan, context, position)
+        cutter = Cutter(reader, reading, size, loader.drop_last, key, share, not user_code, learn)
         self._batches = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
         self._quorum, self._endless = self._engine.quorum if loader.stop_together else None, plan.endless
         self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}

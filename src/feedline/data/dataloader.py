@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -22,12 +24,14 @@ from feedline.data._engine import Engine, is_pipe, is_stream
 from feedline.data._epoch import Epoch
 from feedline.data._explain import explain
 from feedline.data._fetch import Skipped
+from feedline.data._hosts import under_lightning
 from feedline.data._iterable_epoch import IterableEpoch
 from feedline.data._map_epoch import MapEpoch
 from feedline.data._orders import Sampling
 from feedline.data._plan import plan
 from feedline.data._progress import Progress, epoch_holders
 from feedline.data._stream_epoch import StreamEpoch
+from feedline.execution.device import usable_device
 
 __all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
 
@@ -39,6 +43,15 @@ def _one_of(name: str, value: Any, *allowed: str) -> Any:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     return value
+
+
+def _check_device(device: Any, cache: int, decode: float) -> None:
+    kind = None if device is None else usable_device(device).type
+    if cache < 0 or cache is True or not 0 <= decode <= 1:
+        raise ValueError(f"device_cache is a number of bytes and device_decode a share, not {cache!r} and {decode!r}.")
+    interpreted = kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if (cache or decode) and kind != "cuda" and not interpreted:
+        raise ValueError('device_cache and device_decode need device="cuda".')
 
 
 def _pipes() -> Any:
@@ -61,10 +74,14 @@ class DataLoader(stock.DataLoader[T]):
 
     Args:
         seed: Owns the randomness of all epochs, and leaves torch's generator alone.
+        device: Delivers batches on this device, copied in the background.
+        device_cache: The bytes of a GPU's memory in which to keep decoded images and tensors across epochs.
+        device_decode: The share of JPEG files to decode on the GPU, or True for all. It needs the `cuda` extra.
         cache: Keeps decoded images across epochs: "auto" (a share of the free memory), False, or a number of bytes.
         on_error: "skip" leaves a sample that fails out of its batch, and lists it in `skipped`.
         max_skipped: The share of an epoch's samples that may be skipped before the loader raises.
         executor: Where `num_workers` workers run. "auto" uses processes for user code, and threads otherwise.
+            "ray" uses the cluster that this process is connected to.
         snapshot_every_n_steps: How often a worker asks an iterable dataset for its `state_dict`.
         stop_together: Ends a stream's epoch on all ranks when the first runs out. See `left_over`.
 
@@ -93,10 +110,13 @@ class DataLoader(stock.DataLoader[T]):
         pin_memory_device: str = "",
         in_order: bool = True,
         seed: int | None = None,
+        device: torch.device | str | int | None = None,
+        device_cache: int = 0,
+        device_decode: float = 0,
         cache: Literal["auto"] | bool | int = "auto",
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.1,
-        executor: Literal["auto", "threads", "processes"] = "auto",
+        executor: Literal["auto", "threads", "processes", "ray"] = "auto",
         snapshot_every_n_steps: int | None = 1,
         stop_together: bool = False,
     ) -> None:
@@ -132,11 +152,15 @@ class DataLoader(stock.DataLoader[T]):
             raise ValueError('on_error="skip" needs a map-style dataset: an iterator that has raised cannot go on.')
         if stop_together and not (is_stream(dataset) or is_pipe(dataset)):
             raise ValueError("stop_together is for a feedline.datasets.IterableDataset, or an iterable pipe.")
+        _check_device(device, device_cache, device_decode)
+        if (device_cache or device_decode) and isinstance(dataset, stock.IterableDataset):
+            raise ValueError("device_cache and device_decode need a map-style dataset.")
+        self.device, self.device_cache, self.device_decode = device, int(device_cache), float(device_decode)
         self.stop_together = stop_together
         self.seed = None if seed is None else operator.index(seed)
         self.cache = "auto" if cache is True or cache == "auto" else int(cache) or False
         self.on_error, self.max_skipped = _one_of("on_error", on_error, "raise", "skip"), max_skipped
-        self.executor = _one_of("executor", executor, "auto", "threads", "processes")
+        self.executor = _one_of("executor", executor, "auto", "threads", "processes", "ray")
         self.snapshot_every_n_steps = snapshot_every_n_steps or 2**62
         self._progress = Progress()
 
@@ -150,7 +174,11 @@ class DataLoader(stock.DataLoader[T]):
             "_progress": self._progress.at_rest()
         }
 
-    def __iter__(self) -> Epoch:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return under_lightning(self, self._begin) or self._begin()
+
+    def _begin(self) -> Epoch:
+        self._engine.held = None
         # torch checks these only here, since the attributes may be set after construction.
         if self.num_workers == 0 and self.timeout:
             raise AssertionError("timeout needs num_workers > 0.")
@@ -173,6 +201,9 @@ class DataLoader(stock.DataLoader[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, for the loader and for any sampler or dataset that has a `set_epoch`."""
+        self._choose_epoch(epoch)
+
+    def _choose_epoch(self, epoch: int) -> None:
         self._progress.set_epoch(operator.index(epoch))
         for holder in epoch_holders(self):
             holder.set_epoch(epoch)
@@ -231,8 +262,11 @@ class DataLoader(stock.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""
+        return copy.deepcopy(self._engine.held) or self._state()
+
+    def _state(self) -> dict[str, Any]:
         state = self._progress.state(self, keeps_datasets=self.num_workers == 0 or self.persistent_workers)
-        sampler_seed = getattr(Sampling.of(self).distributed, "seed", None)
+        sampler_seed = getattr(Sampling.of(self).seeded, "seed", None)
         return state | {
             "version": STATE_VERSION,
             "seed": self.seed,
@@ -252,7 +286,7 @@ class DataLoader(stock.DataLoader[T]):
                 "was not saved by a feedline loader" if version is None else f"has version {version}; upgrade feedline"
             )
             raise ValueError(f"This state {cause}.")
-        self._engine.source = self._engine.piping = None
+        self._engine.source = self._engine.piping = self._engine.held = None
         ours = self._describe()
         if state_dict["data"] != ours["data"]:
             raise ValueError(
@@ -268,7 +302,8 @@ class DataLoader(stock.DataLoader[T]):
             (rank, world), (our_rank, our_world) = state_dict["ranks"], self.ranks
             raise ValueError(
                 f"This state belongs to rank {rank} of {world}, not to rank {our_rank} of {our_world}. Save one for "
-                "each rank, or use a DistributedSampler or a shuffled Parquet stream, whose state any rank can load."
+                "each rank (in Lightning, add feedline.integrations.lightning.LoaderStates), or use "
+                "a DistributedSampler or a shuffled Parquet stream, whose state any rank can load."
             )
         self._engine.stop_workers()
         self._progress = Progress.load(state_dict, self)
@@ -278,7 +313,7 @@ class DataLoader(stock.DataLoader[T]):
         for store, seeds in zip(self._piping()[1], state_dict["caches"], strict=True) if is_pipe(self.dataset) else ():
             store.keep_for(seeds, store.owner if seeds == store.seeds else None)
         if state_dict["sampler_seed"] is not None:
-            Sampling.of(self).distributed.seed = state_dict["sampler_seed"]
+            Sampling.of(self).seeded.seed = state_dict["sampler_seed"]
 
 
 class StatefulDataLoader(DataLoader[T]):

@@ -15,6 +15,7 @@ import torch.utils.data as stock
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.data.sampler import as_lengths, each, grouped_order, permutation, weighted_order
+from feedline.streams.dealing import Dealing
 
 __all__ = ["DistributedLengthGroupedSampler", "DistributedSampler", "DistributedWeightedSampler"]
 
@@ -117,3 +118,24 @@ class DistributedLengthGroupedSampler(DistributedSampler):
 
     def draw(self, generator: torch.Generator) -> Indices:
         return grouped_order(self.lengths, self.batch_size * self.num_replicas, generator)
+
+
+class DealtSampler(stock.Sampler[int]):
+    """This rank's batches of an order that all ranks draw alike."""
+
+    def __init__(self, sampler: Any, dealing: Dealing) -> None:
+        self.sampler, self.dealing, self.dealt_from = sampler, dealing, [sampler]
+        dealing.note(len(sampler))
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        return getattr(self.sampler, "generator", None)
+
+    def share(self, order: Any) -> Indices:
+        return np.asarray(order)[self.dealing.places(len(order))]
+
+    def __iter__(self) -> Iterator[int]:
+        return each(self.share(list(self.sampler)))
+
+    def __len__(self) -> int:
+        return self.dealing.count(len(self.sampler))

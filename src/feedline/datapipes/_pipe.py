@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Self
 import cloudpickle
 import torch.utils.data as stock
 
+from feedline.core.host import refuse_second_split
 from feedline.core.keys import derive, draw_seed
 from feedline.core.quorum import Quorum, joined_ranks
 from feedline.core.stream import Chunks, Context, Cursor
@@ -241,6 +242,8 @@ def iterate(pipe: Pipe, natively: bool = False, seed: int | None = None) -> Iter
     world = max(total // workers, 1)
     worker, rank = divmod(number, world)
     plan = Setting(rank=rank, world=world, divided=total > 1).plan(pipe, natively)
+    if world > 1 and has_mark(plan):
+        refuse_second_split("sharding_filter")
     quorum = quorum_of(plan) if joined_ranks()[1] > 1 else None
     if quorum is not None and info is not None:
         raise RuntimeError("fullsync cannot run in a worker of torch's. Use feedline.DataLoader, or num_workers=0.")
@@ -249,7 +252,7 @@ def iterate(pipe: Pipe, natively: bool = False, seed: int | None = None) -> Iter
         shuffles = any(isinstance(step, Shuffle | Mix) or getattr(step, "of_pipe", False) for step in plan.walk())
         seed = draw_seed() if shuffles else 0
     plan = plan.split(Part(worker, workers, of_ranks=False)) if workers > 1 else plan
-    items = _items(plan, Context(0, seed, derive(seed, rank, worker), seed, seeds=seeds))
+    items = _items(plan, Context(0, seed, derive(seed, rank, worker), seed, seeds=seeds, alone=not seeds))
     return items if quorum is None else _together(items, quorum)
 
 

@@ -115,6 +115,12 @@ class Stage(Local):
         return self.seeded_ops if any(op.user_code for op in self.ops) else None
 
     @property
+    def keeps_count(self) -> bool:
+        return all(op.group == 1 for op in self.ops)
+
+    rowwise = keeps_count
+
+    @property
     def decides_rows(self) -> bool:
         return any(op.user_code and op.group is None for op in self.ops)
 
@@ -128,10 +134,10 @@ class Stage(Local):
     def split(self, part: Part) -> Plan:
         return super().split(part._replace(run=part.run * self._multiple))
 
-    def _units(self, reader: Reader, index: int, weight: int | None) -> Iterator[tuple[Any, list[Any]]]:
+    def _units(self, reader: Reader, index: int, weight: int | None, pace: int) -> Iterator[tuple[Any, list[Any]]]:
         """They grow slowly, so that a short pipe reaches every worker."""
-        while (weight or index < _WARM_UP) and reader.available():
-            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // _WARM_UP) if weight else 1
+        while (weight or index < pace) and reader.available():
+            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // pace) if weight else 1
             count, position = max(count // self._multiple, 1) * self._multiple, reader.position
             yield _gather(reader, count), [position, index, weight]
             index += count
@@ -161,7 +167,8 @@ class Stage(Local):
         position, index, weight, inner = cursor or (None, 0, None, None)
         reader = Reader(self.upstream, context, position)
         for warming in (True, False) if weight is None else (False,):
-            for made, start, size in self._made(context, self._units(reader, index, weight), inner):
+            units = self._units(reader, index, weight, 1 if context.alone else _WARM_UP)
+            for made, start, size in self._made(context, units, inner):
                 if warming:
                     index, weight = start[1] + self._multiple, max(size, size_of(made.items)) // self._multiple + 1
                 if len(made):

@@ -17,7 +17,7 @@ import pyarrow as pa
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
-from feedline.datasets import disk, export, hf, making, mapping, selection
+from feedline.datasets import disk, export, hf, making, mapping, ray_data, selection
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.column import Column
 from feedline.datasets.encoding import Block, columns_of
@@ -158,6 +158,15 @@ class Dataset:
         Memory is shared unless columns are in different orders.
         """
         return hf.to_theirs(self.as_saved())
+
+    @classmethod
+    def from_ray(cls, dataset: Any, features: Features | None = None) -> Self:
+        """From a `ray.data.Dataset`, which it runs."""
+        return cls(ray_data.from_ray(dataset, features))
+
+    def to_ray(self) -> Any:
+        """As a `ray.data.Dataset`, in the memory of the connected cluster."""
+        return ray_data.to_ray(self._table)
 
     @classmethod
     def from_saved(cls, saved: disk.Saved) -> Self:
@@ -427,10 +436,12 @@ class Dataset:
         num_proc: int | None = None,
         new_fingerprint: str | None = None,
         desc: str | None = None,
+        executor: str = "auto",
     ) -> Self:
         """Add or replace the columns that `function` returns, for each row or, if `batched`, for each batch.
 
-        The result is cached under the data, the function and all the user code that it reaches.
+        The result is cached under the data, the function and all the user code that it reaches. With
+        `executor="ray"` it runs on the connected cluster, on `num_proc` workers or one for each CPU.
 
         >>> dataset.map(lambda batch: tokenizer(batch["text"]), batched=True, num_proc=4)
         """
@@ -440,7 +451,7 @@ class Dataset:
             function or nothing, input_columns, batch_size, remove_columns=removed, features=features, **how
         )
         settings = mapping.Settings(
-            keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc
+            keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc, executor
         )
         return self._with(mapping.map_table(self._table, self._format, call, settings, drop_last_batch))
 
@@ -460,13 +471,14 @@ class Dataset:
         num_proc: int | None = None,
         new_fingerprint: str | None = None,
         desc: str | None = None,
+        executor: str = "auto",
     ) -> Self:
         """Keep the rows for which `function` is true. It is called and cached as in `map`."""
         if function is None:
             return self._with(self._table)
         how = {"with_indices": with_indices, "with_rank": with_rank, "batched": batched, "fn_kwargs": fn_kwargs or {}}
         settings = mapping.Settings(
-            keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc
+            keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc, executor
         )
         return self._with(
             mapping.filter_table(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from feedline.core.digest import digest
-from feedline.core.host import called_from
+from feedline.core.host import callers, refuse_second_split
 from feedline.core.keys import RandomKey, derive, draw_seed
 from feedline.core.names import Names, listed
 from feedline.core.stream import Context, Reader
@@ -27,6 +27,7 @@ from feedline.datasets.shared_epoch import SharedEpoch
 from feedline.datasets.stream_reading import Reading
 from feedline.datasets.stream_steps import Filter, Map, Pack
 from feedline.datasets.stream_transfer import Transfers
+from feedline.streams.dealing import Dealing, deal
 from feedline.streams.plan import Part, Plan, Shuffling
 from feedline.streams.source import Source
 from feedline.streams.steps import Apply, Change, Group, Repeat, Slice
@@ -126,6 +127,16 @@ class IterableDataset(Transfers, torch.utils.data.IterableDataset[Any]):
                 )
         return dataset
 
+    def dealt(self, dealing: Dealing) -> Self:
+        """This rank's share, for a framework: its lane if the stream has lanes, and else every so many batches."""
+        if self.ranks is not None:
+            return self
+        lanes = self.plan.elastic and self.plan.seeded
+        part = Part(dealing.rank, dealing.world, of_ranks=True)
+        dataset = self.with_plan(self.plan.split(part) if lanes else deal(self.plan, dealing))
+        dataset.ranks = dealing.rank, dealing.world
+        return dataset
+
     # Looking at it
 
     @functools.cached_property
@@ -217,7 +228,9 @@ class IterableDataset(Transfers, torch.utils.data.IterableDataset[Any]):
             )
 
     def _open(self) -> tuple[Reader, dict[str, Any]]:
-        (rank, _), (worker, workers) = self._place()
+        (rank, world), (worker, workers) = self._place()
+        if world > 1:
+            refuse_second_split("split_dataset_by_node")
         plan = self.plan if workers == 1 else self.plan.split(Part(worker, workers, of_ranks=False))
         if (state := self.take_loaded()) is None:
             generated = any(isinstance(getattr(step, "shards", None), GeneratorShards) for step in plan.walk())
@@ -282,7 +295,7 @@ class IterableDataset(Transfers, torch.utils.data.IterableDataset[Any]):
         self._check_place(state_dict)
         self._loaded, self.entropy = copy.deepcopy(dict(state_dict)), state_dict["entropy"]
         # torchdata hands a state over only as iteration begins, which is after the user's `set_epoch`.
-        if state_dict["epoch"] > self.epoch or not called_from("torchdata."):
+        if state_dict["epoch"] > self.epoch or not callers("torchdata."):
             self.set_epoch(state_dict["epoch"])
 
     # Picking rows

@@ -26,7 +26,8 @@ from feedline.datasets.media import linked_files
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import BLOCK_BYTES, Table
-from feedline.execution.executor import Outcome
+from feedline.execution.cluster import Cluster, connected_ray
+from feedline.execution.executor import Executor, Outcome, Worker
 from feedline.execution.prefetch import Prefetcher
 from feedline.execution.processes import Processes
 
@@ -44,6 +45,16 @@ class Settings:
     num_proc: int | None = None
     new_fingerprint: str | None = None
     desc: str | None = None
+    executor: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.executor not in ("auto", "ray"):
+            raise ValueError(f'executor must be "auto" or "ray", not {self.executor!r}.')
+
+    def workers(self, worker: Worker) -> Executor | None:
+        if self.executor == "ray":
+            return Cluster(worker, self.num_proc or max(int(connected_ray().cluster_resources().get("CPU", 1)), 1))
+        return Processes(worker, self.num_proc, None, spare=4) if self.num_proc and self.num_proc > 1 else None
 
 
 def data_key(table: Table) -> str:
@@ -89,12 +100,12 @@ class _Worker:
         return Outcome(value, None, not stream.state.equals(before))
 
 
-def _outcomes(worker: _Worker, tasks: Iterator[range], processes: int) -> Iterator[tuple[range, Outcome]]:
-    if processes < 2:
+def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Outcome]]:
+    if (executor := settings.workers(worker)) is None:
         yield from ((rows, worker.compute(rows)) for rows in tasks)
         return
-    executor, lanes = Processes(worker, processes, None, spare=4), itertools.cycle(range(processes))
-    prefetcher = Prefetcher(executor, 2 * processes, 0, flexible=False, revive=lambda _, job: job)
+    lanes = itertools.cycle(range(executor.lanes))
+    prefetcher = Prefetcher(executor, 2 * executor.lanes, 0, flexible=False, revive=lambda _, job: job)
     try:
         while True:
             for rows in itertools.islice(tasks, max(prefetcher.room, 0)):
@@ -127,9 +138,7 @@ def _run(table: Table, format: Format, call: Call, settings: Settings, filters: 
         seed, drew = int(digest(generators.snapshot())[:15], 16), False
         tasks = table.spans(_task_rows(source, call, settings))
         with progress_bar(settings.desc or ("Filter" if filters else "Map"), len(table)) as bar:
-            for rows, (value, _, draws) in _outcomes(
-                _Worker(source, call, filters, seed), tasks, settings.num_proc or 1
-            ):
+            for rows, (value, _, draws) in _outcomes(_Worker(source, call, filters, seed), tasks, settings):
                 drew |= draws
                 yield from [Block.of(pa.table({"keep": value}))] if filters else _noted(value, build.notes)
                 bar.update(len(rows))

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.batch import Indices
+from feedline.core.indexed import Planning
 from feedline.core.names import checked
 from feedline.datasets.casting import make_lists
 from feedline.datasets.columns import common_features
@@ -86,9 +87,9 @@ class Piece:
     def has_objects(self) -> bool:
         return any(type(cells) is list for cells in self.columns.values())
 
-    def source(self, format: Format) -> TableSource:
+    def source(self, format: Format, planning: Planning | None = None) -> TableSource:
         """A piece has all that this needs of a table."""
-        return TableSource(self, format)  # type: ignore[arg-type]
+        return TableSource(self, format, planning)  # type: ignore[arg-type]
 
     def check(self, names: Any) -> list[str]:
         return checked(names, self.columns)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.core.batch import Batch
+from feedline.core.destination import Destination
+from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
 from feedline.datasets.formatting import Format, is_media
 from feedline.datasets.piece import Piece
@@ -33,8 +35,8 @@ class Reading:
     def source(self, piece: Piece) -> TableSource:
         return piece.source(self.format)
 
-    def batch(self, piece: Piece, key: RandomKey) -> Batch:
-        return self.source(piece).read(range(len(piece)), key)
+    def batch(self, piece: Piece, key: RandomKey, destination: Destination | None = None) -> Batch:
+        return piece.source(self.format, Planning(None, destination)).read(range(len(piece)), key)
 
     def rows(self, piece: Piece, key: RandomKey) -> list[Any]:
         if self.format.type in ("arrow", "pandas"):

@@ -87,5 +87,8 @@ class Transfers:
     def to_parquet(self, path_or_buf: Any, batch_size: int | None = None, **options: Any) -> int:
         return self.to_dataset().to_parquet(path_or_buf, batch_size, **options)
 
+    def to_ray(self) -> Any:
+        return self.to_dataset().to_ray()
+
     def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:
         return self.to_dataset().push_to_hub(repo_id, *args, **options)

@@ -15,7 +15,7 @@ from typing import Any
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """One for the life of a process, since clients and semaphores are bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="feedline-async", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name="asyncio", daemon=True).start()
     return loop
 
 

@@ -20,7 +20,9 @@ import cloudpickle
 import numpy as np
 import torch
 
+from feedline.core.errors import locate
 from feedline.core.torch_private import wraps_no_memory
+from feedline.execution.executor import UNSENDABLE, Outcome
 
 _NUMPY_TYPES = {
     torch.from_numpy(np.empty(0, code)).dtype
@@ -118,7 +120,12 @@ def dumps(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
     try:
         return _dumps(_ByName, value, least)
     except (pickle.PicklingError, AttributeError):
-        return _dumps(_ByValue, value, least)
+        return dumps_by_value(value, least)
+
+
+def dumps_by_value(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """As `dumps`, for a process that cannot import the main script."""
+    return _dumps(_ByValue, value, least)
 
 
 def dumps_for_new_process(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
@@ -178,3 +185,16 @@ class PackedError:
 
     def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...]]:
         return _unpack_error, self._fields
+
+
+def packed(outcome: Outcome) -> tuple[Any, ...]:
+    return outcome.value, outcome.error and PackedError(outcome.error), outcome.report
+
+
+def sendable(row: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A packed outcome, or in its place the error that pickling it gives."""
+    try:
+        dumps(row, 0)
+    except Exception as error:
+        return None, PackedError(locate(error, "in sending a batch from a worker")), UNSENDABLE
+    return row

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections import defaultdict, deque
@@ -33,7 +34,7 @@ class Prefetcher:
     """`put` jobs while there is `room`. `get` gives their outcomes in the same order.
 
     Unless `flexible`, the number of jobs ahead never depends on timing, since someone can see how far we have read.
-    `revive(lane, job)` adapts the first job of a replaced worker.
+    `revive(lane, job)` adapts the first job of a replaced worker. Batches that wait take up to `memory` bytes.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class Prefetcher:
         *,
         flexible: bool,
         revive: Callable[[int, Any], Any],
+        memory: int | None = None,
     ) -> None:
+        self._limit = memory
         self.executor, self._ahead, self._timeout = executor, ahead, timeout or None
         self._flexible, self._revive = flexible, revive
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
@@ -87,23 +90,39 @@ class Prefetcher:
             if not lane.running:
                 self._send(number)
             try:
-                reply = self.executor.receive(number, self._timeout)
+                self._receive(number, self._timeout)
             except TimeoutError:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
-            except WorkerDiedError as death:
-                lane.deaths += 1
-                if lane.deaths > RETRIES:
-                    lane.deaths = 0
-                    self.waiting.popleft()
-                    return number, job, note, Outcome(error=death)
-                log.warning("%s Starting another, and making its batches again.", death)
-                self._resubmit(number)
-            else:
-                lane.running, lane.deaths = lane.running - len(reply.outcomes), 0
-                lane.ready += reply.outcomes
-                self._adapt(reply)
         self.waiting.popleft()
         return number, job, note, lane.ready.popleft()
+
+    def _receive(self, number: int, timeout: float | None) -> None:
+        lane = self._lanes[number]
+        try:
+            reply = self.executor.receive(number, timeout)
+        except WorkerDiedError as death:
+            lane.deaths += 1
+            if lane.deaths > RETRIES:
+                lane.deaths = 0
+                lane.ready.append(Outcome(error=death))
+            else:
+                log.warning("%s Starting another, and making its batches again.", death)
+                self._resubmit(number)
+        else:
+            lane.running, lane.deaths = lane.running - len(reply.outcomes), 0
+            lane.ready += reply.outcomes
+            self._adapt(reply)
+
+    def change_next(self, change: Callable[[Any], Any]) -> None:
+        """Put the value that `get` will give next through `change` now, if it is ready."""
+        if self._stopped or not self.waiting:
+            return
+        lane = self._lanes[number := self.waiting[0][0]]
+        if lane.running and not lane.ready:
+            with contextlib.suppress(TimeoutError):
+                self._receive(number, 0)
+        if lane.ready and lane.ready[0].error is None:
+            lane.ready[0] = lane.ready[0]._replace(value=change(lane.ready[0].value))
 
     def stop(self) -> None:
         """End the workers. The next `get` starts new ones, and runs the waiting jobs on them."""
@@ -120,7 +139,7 @@ class Prefetcher:
 
     @functools.cached_property
     def _memory(self) -> int:
-        return int(_MEMORY_SHARE * available_memory())
+        return self._limit or int(_MEMORY_SHARE * available_memory())
 
     def _adapt(self, reply: Reply) -> None:
         nbytes = max(reply.nbytes, 1)

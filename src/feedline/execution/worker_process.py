@@ -17,11 +17,10 @@ import torch
 
 from feedline.core import buffers
 from feedline.core.collate import stack_tensors
-from feedline.core.errors import locate
 from feedline.core.torch_private import collate_fn_map, stock_collators
 from feedline.execution import channel
-from feedline.execution.executor import UNSENDABLE, Outcome, Worker, size_of
-from feedline.execution.pickling import PackedError, dumps
+from feedline.execution.executor import Outcome, Worker, size_of
+from feedline.execution.pickling import packed, sendable
 from feedline.execution.transport import Sender
 
 GRACE_SECONDS = 2.0  # For the running job to end and for the user's files to close, once the parent has let go.
@@ -47,23 +46,15 @@ class _Inbox:
         os._exit(0)
 
 
-def _sendable(outcome: Outcome) -> Outcome:
-    try:
-        dumps(outcome, 0)
-    except Exception as error:
-        return Outcome(None, PackedError(locate(error, "in sending a batch from a worker")), UNSENDABLE)  # type: ignore[arg-type]
-    return outcome
-
-
 def _reply(sender: Sender, generation: int, outcomes: list[Outcome], seconds: float) -> None:
     nbytes = size_of(outcomes[0].value)
-    rows: list[Any] = [(value, error and PackedError(error), report) for value, error, report in outcomes]
+    rows: list[Any] = list(map(packed, outcomes))
     try:
         sender.send((generation, rows, seconds, nbytes))
     except ConnectionError:
         raise
     except Exception:
-        sender.send((generation, [tuple(_sendable(Outcome(*row))) for row in rows], seconds, nbytes))
+        sender.send((generation, list(map(sendable, rows)), seconds, nbytes))
 
 
 def _serve(worker: Worker, failure: Exception | None, inbox: _Inbox, sender: Sender) -> None:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.core.batch import Indices
+from feedline.core.batch import Batch, Indices
+from feedline.core.destination import Destination
+from feedline.core.keys import RandomKey
+from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, resolve
 from feedline.imaging.images import Transformed
 from feedline.imaging.program import Program
@@ -40,8 +44,8 @@ class ImageArray(Transformed):
 
     origin = "gather"
 
-    def __init__(self, data: Any, transform: Any) -> None:
-        super().__init__(transform, "pil", 1 if data.ndim == 3 else 3)
+    def __init__(self, data: Any, transform: Any, destination: Destination | None = None) -> None:
+        super().__init__(transform, "pil", 1 if data.ndim == 3 else 3, destination)
         self.data, self.program = data, _sized(self.program, *data.shape[1:3])
 
     def __len__(self) -> int:
@@ -52,6 +56,19 @@ class ImageArray(Transformed):
 
     def _name(self, index: int) -> str:
         return f"in image {index}"
+
+    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+        there, done = self.destination, int(self.data.ndim == 3)  # Grey images have had their first step.
+        fits = there is not None and there.works_there and device.can_render(self.program, done)
+        if there is None or not fits or (images := there.copy_of(self.data)) is None:
+            return None
+        return lambda indices, key: device.render(
+            self.program,
+            device.views_of_rows(images, indices, done),
+            key,
+            there.device,
+            lambda n: self._name(indices[n]),
+        )
 
     def _paint(self, canvas: Canvas, indices: Indices) -> None:
         # The view is not kept, since torch moves a tensor's memory when it shares it with a process.

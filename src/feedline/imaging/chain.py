@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from feedline.core import buffers
 from feedline.core.keys import RandomKey
 from feedline.imaging.canvas import Canvas, as_sample
 from feedline.imaging.program import Kind, Program, fuse
@@ -33,6 +34,18 @@ def _pixels(image: Any, channels: int) -> Pixels:
         return image.numpy()
     data = image.tobytes()
     return np.ndarray((channels, image.height, image.width), np.uint8, data, 0, (1, channels * image.width, channels))
+
+
+def stack_untoned(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tuple[Pixels, Any] | None:
+    """The images as one array, and the tone that `chain` would give them. None unless that is all it would do."""
+    forms = set(map(_form, images))
+    if len(forms) > 1 or (form := forms.pop()) is None:
+        return None
+    program, pixels = fuse(chain, *form), [_pixels(image, form[1]) for image in images]
+    whole = program.length == len(chain) and program.kind == "floats" and program.channels == form[1]
+    if not whole or len({each.shape for each in pixels}) > 1:
+        return None
+    return np.stack(pixels, out=buffers.empty((len(pixels), *pixels[0].shape), np.uint8)), program.tone
 
 
 def run_program(program: Program, pixels: Pixels) -> Any:

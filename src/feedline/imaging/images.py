@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from feedline.core.batch import Batch, Indices, Rows
+from feedline.core.destination import Destination
 from feedline.core.errors import locate
 from feedline.core.indexed import Planning, Traits, in_range
 from feedline.core.keys import RandomKey
+from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, load_kernels
-from feedline.imaging.chain import run_chain
-from feedline.imaging.program import Kind, fuse
+from feedline.imaging.chain import run_chain, stack_untoned
+from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.steps import Step, flatten, read
 from feedline.kernels import ops, shelf
 
@@ -35,8 +38,8 @@ class Transformed(ABC):
 
     origin: str  # How the pixels are got, for `explain`.
 
-    def __init__(self, transform: Any, kind: Kind, channels: int) -> None:
-        transforms = flatten(transform)
+    def __init__(self, transform: Any, kind: Kind, channels: int, destination: Destination | None) -> None:
+        self.destination, transforms = destination, flatten(transform)
         chain = tuple(map(read, transforms))
         opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
         self.program = fuse((opening, *chain), kind, 3)
@@ -54,32 +57,64 @@ class Transformed(ABC):
     @abstractmethod
     def _paint(self, canvas: Canvas, indices: Indices) -> None: ...
 
+    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+        """What renders a batch on the device, if that can be done."""
+        return None
+
+    @property
+    def _tones_later(self) -> bool:
+        erases = any(step.op == ops.ERASE for step in self.program.steps)  # It writes values that are not bytes.
+        return self.destination is not None and self.program.kind == "floats" and not erases
+
     def traits(self) -> Traits:
         notes = [f"images, fused: {', '.join(filter(None, [self.origin, self.fused]))}"]
         notes += [f"image by image: {names(self.rest)}"] if self.rest else []
+        if self.destination is not None and not self.rest:
+            where = (
+                "rendered on" if self._there() else "sent as bytes to" if self._tones_later else "sent as they are to"
+            )
+            notes.append(f"images are {where} {self.destination.device}")
         user_code = (f"the transform {names(self.rest[:1])}",) if self.rest else ()
         return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         indices = in_range(indices, len(self))
-        if not self.rest:
-            return self._render(indices, key)
+        if self.rest:
+            return self._take_singly(indices, key)
+        if self.destination is not None and (there := self._there()) is not None:
+            return there(indices, key)
+        if self._tones_later and self.program.size:
+            return device.Toned(self._canvas(device.as_bytes(self.program), indices, key).out, self.program.tone)
+        return self._canvas(self.program, indices, key).finish()
+
+    def _canvas(self, program: Program, indices: Indices, key: RandomKey) -> Canvas:
+        canvas = Canvas(program, key, lambda number: self._name(int(indices[number])))
+        self._paint(canvas, indices)
+        return canvas
+
+    def _run(self, steps: slice, indices: Indices, images: Iterable[Any]) -> list[Any]:
         samples = []
-        piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
+        for index, image in zip(indices.tolist(), images, strict=True):
+            try:
+                samples.append(run_chain(self.rest[steps], image, self.rest_chain[steps]))
+            except Exception as error:
+                raise locate(error, self._name(index))
+        return samples
+
+    def _take_singly(self, indices: Indices, key: RandomKey) -> Batch:
+        """Last steps that only make floats are left to the device, if there is one."""
+        end = len(self.rest)
+        while self.destination and end and (last := self.rest_chain[end - 1]) and all(step.op < 0 for step in last):
+            end -= 1
+        samples, piece = [], _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
         for start in range(0, len(indices), piece):
             part = slice(start, start + piece)
-            images = self._render(indices[part], key.select(part)).rows()
-            for index, image in zip(indices[part].tolist(), images, strict=True):
-                try:
-                    samples.append(run_chain(self.rest, image, self.rest_chain))
-                except Exception as error:
-                    raise locate(error, self._name(index))
-        return Rows(samples)
-
-    def _render(self, indices: Indices, key: RandomKey) -> Batch:
-        canvas = Canvas(self.program, key, lambda number: self._name(int(indices[number])))
-        self._paint(canvas, indices)
-        return canvas.finish()
+            images = self._canvas(self.program, indices[part], key.select(part)).finish().rows()
+            samples += self._run(slice(end), indices[part], images)
+        if end == len(self.rest):
+            return Rows(samples)
+        untoned = stack_untoned(samples, self.rest_chain[end:])
+        return Rows(self._run(slice(end, None), indices, samples)) if untoned is None else device.Toned(*untoned)
 
 
 class Images(Transformed):
@@ -91,11 +126,25 @@ class Images(Transformed):
     origin = "decode"
 
     def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
-        super().__init__(transform, kind, channels)
+        super().__init__(transform, kind, channels, planning.destination)
         self.arena, self.table = planning.arena, 0
         if self.arena is not None and content is not None:
             cached = content, self.program.steps[: self.program.fixed]
             self.table = planning.keep(cached, self._reserve_table, cached=True)
+        self._device, there = None, self.destination
+        if there is not None and (there.budget or there.share) and not self.rest:
+            kept_there = None
+            if there.budget and content is not None and device.can_render(self.program, self.program.fixed):
+                kept = content, self.program.steps[: self.program.fixed], self.program.channels
+                kept_there = planning.shelf(kept, lambda: device.Shelf(there, len(self)))
+            route = device.DeviceImages(weakref.proxy(self), there, kept_there)
+            self._device = route if kept_there or route.decodes else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_device": None}
+
+    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+        return self._device.take if self._device and self.destination and self.destination.works_there else None
 
     @abstractmethod
     def _stamps(self, indices: Indices) -> Indices:

@@ -196,3 +196,10 @@ def decode_jpegs(
         if status == _DECODED:
             spans[i, 0] = 0
     return len(spans), 0
+
+
+@kernel
+def whole_and_orientation(file: int, size: int) -> tuple[bool, int]:
+    """Whether this is a JPEG of one scan that is all there, and its EXIF orientation."""
+    orientation, marker = _survey(file, size)
+    return marker == _END, max(orientation, 1)

@@ -79,6 +79,11 @@ class Plan(ABC):
         """Whether its rows are those of a source's lanes, one for one."""
         return False
 
+    @property
+    def strided(self) -> bool:
+        """Whether each rank keeps one row in so many, and thus learns at its end how many the others have."""
+        return False
+
     def counts(self, context: Context) -> Indices | None:
         """The rows on each rank, or one number if it is not split. None if only reading it would tell."""
         return None
@@ -139,6 +144,10 @@ class Local(Step):
     def elastic(self) -> bool:
         return self.keeps_count and self.upstream.elastic
 
+    @property
+    def strided(self) -> bool:
+        return self.keeps_count and self.upstream.strided
+
     def counts(self, context: Context) -> Indices | None:
         return self.upstream.counts(context) if self.keeps_count else None
 
@@ -168,6 +177,10 @@ class Window(Local):
     def seeded(self) -> bool:
         return self.shuffling.seed is not None and self.upstream.seeded
 
+    @property
+    def strided(self) -> bool:
+        return self.upstream.strided
+
     def counts(self, context: Context) -> Indices | None:
         return self.upstream.counts(context)
 
@@ -190,11 +203,22 @@ class Window(Local):
             number += 1
 
 
+def agreed(plan: Plan, context: Context) -> Context:
+    """Where user code decides which rows there are, parts that each keep some of them must draw alike."""
+    if any(step.decides_rows for step in plan.walk()):
+        return dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
+    return context
+
+
 @dataclass(frozen=True, eq=False)
 class Stride(Step):
     """One row in every `part.total`."""
 
     part: Part
+
+    @property
+    def strided(self) -> bool:
+        return self.part.of_ranks
 
     def counts(self, context: Context) -> Indices | None:
         counts, (number, total, of_ranks, _) = self.upstream.counts(context), self.part
@@ -205,11 +229,19 @@ class Stride(Step):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         inner, before = cursor or (None, 0)
-        number, total, _, run = self.part
-        if any(step.decides_rows for step in self.upstream.walk()):  # Then all parts must draw alike.
-            context = dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
+        number, total, of_ranks, run = self.part
+        context = agreed(self.upstream, context)
         for chunk, start in self.upstream.open(context, inner):
             picks = np.flatnonzero(np.arange(before, before + len(chunk)) // run % total == number)
             if len(picks):
                 yield chunk.pick(picks), [start, before]
             before += len(chunk)
+        if of_ranks:
+            context.totals.append(before)
+
+
+def late(plan: Plan, divide: Callable[[Plan], Plan]) -> Plan:
+    """Divide before any last steps that treat each row by itself, so that a part runs those on its own rows only."""
+    if isinstance(plan, Local) and plan.rowwise and plan.keeps_count:
+        return plan.over(late(plan.upstream, divide))
+    return divide(plan)

@@ -7,7 +7,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from feedline.execution.read_ahead import map_ahead
 from feedline.streams import lanes
 from feedline.streams.plan import Part, Plan, Shuffling, Stride, Window
 
-_AHEAD_BYTES = 256 << 20
+_AHEAD_BYTES, _AHEAD_BLOCKS = 256 << 20, 256
 _PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
 
 
@@ -73,15 +73,36 @@ class CountedShards(Shards):
         catalog = np.column_stack([np.repeat(np.arange(len(self)), counts), numbers, np.concatenate(sizes)])
         return catalog[catalog[:, 2] > 0]
 
-    def read_blocks(self, blocks: Iterator[Sequence[int]], queued: int = 0) -> Iterator[tuple[Any, Sequence[int]]]:
-        """For rows like those of the catalog, each block and its row."""
+    @functools.cached_property
+    def read_row(self) -> Callable[[Sequence[int]], Any]:
+        """Reads the block of a row like those of the catalog. It is one object, by which workers know it."""
+        return functools.partial(_read_row, self)
+
+    def read_blocks(
+        self, context: Context, blocks: Iterator[Sequence[int]], queued: int = 0
+    ) -> Iterator[tuple[Any, Sequence[int]]]:
+        """Each block and its row."""
+        if context.reads_away:
+            groups = _weighed(blocks)
+            return (pair for group in groups for pair in context.run(self.read_row, zip(group, group, strict=True)))
         return map_ahead(
-            lambda row: (self.read(row[0], row[1]), row),
-            blocks,
-            self.threads,
-            lambda row: row[3] / _AHEAD_BYTES,
-            queued,
+            lambda row: (self.read_row(row), row), blocks, self.threads, lambda row: row[3] / _AHEAD_BYTES, queued
         )
+
+
+def _read_row(shards: CountedShards, row: Sequence[int]) -> Any:
+    return shards.read(row[0], row[1])
+
+
+def _weighed(blocks: Iterator[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+    """As many at a time as may be read ahead."""
+    group, weight = [], 0
+    for row in blocks:
+        group.append(row)
+        if (weight := weight + row[3]) >= _AHEAD_BYTES or len(group) >= _AHEAD_BLOCKS:
+            yield group
+            group, weight = [], 0
+    yield group
 
 
 class _Blocks(CountedShards):
@@ -126,11 +147,11 @@ class _InOrder(Plan):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         if isinstance(self.shards, CountedShards):
-            return self._blocks(self.shards, *cursor or (0, 0))
+            return self._blocks(self.shards, context, *cursor or (0, 0))
         assert isinstance(self.shards, SequentialShards)
         return self._groups(self.shards, context, *cursor or (0, None))
 
-    def _blocks(self, shards: CountedShards, first: int, first_block: int) -> Chunks:
+    def _blocks(self, shards: CountedShards, context: Context, first: int, first_block: int) -> Chunks:
         sizes = enumerate(map_ahead(shards.sizes, self.numbers[first:], shards.threads), first)
         blocks = (
             (self.numbers[place], block, rows, nbytes, place)
@@ -138,7 +159,7 @@ class _InOrder(Plan):
             for block, (rows, nbytes) in enumerate(shard.tolist())
             if rows and (place, block) >= (first, first_block)
         )
-        return ((chunk, [row[4], row[1]]) for chunk, row in shards.read_blocks(blocks))
+        return ((chunk, [row[4], row[1]]) for chunk, row in shards.read_blocks(context, blocks))
 
     def _groups(self, shards: SequentialShards, context: Context, first: int, saved: Any) -> Chunks:
         def opened() -> Iterator[list[Reader]]:
@@ -185,6 +206,11 @@ class Source(Plan):
     @property
     def elastic(self) -> bool:
         return self._in_lanes and all(part.of_ranks for part in self.parts)
+
+    @property
+    def strided(self) -> bool:
+        by_row = not self._in_lanes and len(self.parts) == 1 and bool(len(self.chosen) % self.parts[0].total)
+        return by_row and self.parts[0].of_ranks
 
     def describe(self) -> str:
         how = "" if self.shuffling is None else f", shuffled {'in lanes' if self._in_lanes else 'by shard'}"
@@ -295,7 +321,7 @@ class Source(Plan):
         assert self.shuffling is not None and isinstance(self.shards, CountedShards)
         blocks, wanted = self.plan_lane(context, row)
         needed = (blocks[n].tolist() for window, *_ in wanted for n, *_ in window.pieces)
-        reads = self.shards.read_blocks(needed, len(wanted[0][0].pieces) if wanted else 0)  # A whole window ahead.
+        reads = self.shards.read_blocks(context, needed, len(wanted[0][0].pieces) if wanted else 0)  # A window ahead.
         for window, start, stop in wanted:
             parts = [next(reads)[0].cut(low, high) for _, low, high in window.pieces]
             whole, mine = parts[0].join(parts), slice(start - window.start, stop - window.start)

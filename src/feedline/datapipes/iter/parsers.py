@@ -179,6 +179,8 @@ class CSVDictParser(CSVParser):
             raise source.fault(f"two of the columns {names} have one name.")
         for row in rows:
             record = dict(zip(names, row, strict=False))
+            if names[-1:] == [""] and not record.get("", True):  # A separator at the end of each line.
+                del record[""]
             if len(row) < len(names):
                 record |= dict.fromkeys(names[len(row) :], rest_value)
             elif len(row) > len(names) and rest_key is not None:

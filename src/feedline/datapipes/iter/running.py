@@ -10,8 +10,9 @@ from feedline.core.quorum import Quorum
 from feedline.datapipes._checks import at_least, pipe
 from feedline.datapipes._holding import Cached, Prefetch, Store
 from feedline.datapipes._pipe import Setting, Synced
-from feedline.datapipes._steps import marked
+from feedline.datapipes._steps import Mark, has_mark, marked
 from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.dealing import Dealing, deal
 from feedline.streams.plan import Part, Plan, Stride
 
 counting_for = ContextVar("counting_for", default=(0, 1))  # The rank and the world size of a loader that asks `len`.
@@ -32,6 +33,23 @@ class ShardingFilter(IterDataPipe[Any]):
             return len(range(rank, len(self.source_datapipe), world))
         finally:
             counting_for.reset(token)
+
+
+@pipe
+class _Dealt(IterDataPipe[Any]):
+    source: Any
+    dealing: Dealing
+
+    def _plan(self, setting: Setting) -> Plan:
+        return Mark(deal(setting.plan(self.source), self.dealing))
+
+    def __len__(self) -> int:
+        return self.dealing.count(len(self.source))
+
+
+def dealt(source: Any, dealing: Dealing) -> Any:
+    """This rank's share, for a framework. A pipe with a `sharding_filter` has taken it already."""
+    return source if has_mark(Setting().plan(source)) else _Dealt(source, dealing)
 
 
 @pipe

@@ -31,8 +31,8 @@ def _decodes_as(loader: Any) -> Kind | None:
 
 
 class _TheirArray(LabelledArray):
-    def __init__(self, dataset: Any, int_labels: bool) -> None:
-        super().__init__(dataset, int_labels)
+    def __init__(self, dataset: Any, int_labels: bool, planning: Planning) -> None:
+        super().__init__(dataset, int_labels, planning)
         self.known_as = type(dataset).__name__
 
     def identity(self) -> list[Any]:
@@ -51,10 +51,10 @@ def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
         return _plan_folder(dataset, planning)
     if _reads_as(dataset, theirs.MNIST):
         known = isinstance(dataset.data, torch.Tensor) and holds_images(dataset.data) and dataset.data.ndim == 3
-        return _TheirArray(dataset, int_labels=True) if known else None
+        return _TheirArray(dataset, True, planning) if known else None
     if _reads_as(dataset, theirs.CIFAR10):
         known = isinstance(dataset.data, np.ndarray) and holds_images(dataset.data)
-        return _TheirArray(dataset, int_labels=False) if known else None
+        return _TheirArray(dataset, False, planning) if known else None
     return None
 
 

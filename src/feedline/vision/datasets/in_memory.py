@@ -21,8 +21,9 @@ from feedline.vision.datasets.base import Labelled, Transform, VisionDataset
 class LabelledArray(Labelled):
     """Nothing is copied or converted ahead, so making one is cheap and it sees edits to `data` and `targets`."""
 
-    def __init__(self, dataset: Any, int_labels: bool) -> None:
-        super().__init__(ImageArray(dataset.data, dataset.transform), dataset.targets, dataset.target_transform)
+    def __init__(self, dataset: Any, int_labels: bool, planning: Planning | None = None) -> None:
+        images = ImageArray(dataset.data, dataset.transform, None if planning is None else planning.destination)
+        super().__init__(images, dataset.targets, dataset.target_transform)
         self.int_labels = int_labels
 
     def _take_labels(self, indices: Indices) -> Batch:
@@ -65,7 +66,7 @@ class InMemoryDataset(VisionDataset):
 
     def __plan__(self, planning: Planning) -> Indexed | None:
         known = behaves_as(self, InMemoryDataset) and holds_images(self.data)
-        return LabelledArray(self, self._int_labels) if known else None
+        return LabelledArray(self, self._int_labels, planning) if known else None
 
     def extra_repr(self) -> str:
         return f"Split: {'Train' if self.train else 'Test'}"

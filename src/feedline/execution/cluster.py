@@ -1,0 +1,124 @@
+"""Workers on a Ray cluster: one actor for each lane. The plan goes to the cluster once, and jobs are small."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import time
+import weakref
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core import buffers
+from feedline.core.errors import locate, missing_extra
+from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError, size_of
+from feedline.execution.pickling import dumps, dumps_by_value, packed, sendable
+
+
+def connected_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise missing_extra("ray", error) from error
+    if not ray.is_initialized():
+        raise RuntimeError('feedline starts no Ray cluster. Connect to yours first, with ray.init(address="auto").')
+    return ray
+
+
+def _as_arrays(pickled: tuple[bytes, list[pickle.PickleBuffer]]) -> tuple[bytes, list[np.ndarray]]:
+    """Ray moves arrays without pickling them again."""
+    return pickled[0], [np.frombuffer(buffer.raw(), np.uint8) for buffer in pickled[1]]
+
+
+def _explained(error: BaseException | None) -> BaseException | None:
+    if isinstance(error, FileNotFoundError):
+        advice = "every node needs the data and FEEDLINE_CACHE at the same paths, on shared or remote storage"
+        return locate(error, f"on the Ray node {socket.gethostname()}: {advice}")
+    if isinstance(error, ModuleNotFoundError):
+        return locate(error, f"on the Ray node {socket.gethostname()}: install it there, or name it in runtime_env")
+    return error
+
+
+class _Actor:
+    def __init__(self, plan: tuple[bytes, list[np.ndarray]], folder: str, lane: int, lanes: int) -> None:
+        torch.set_num_threads(1)
+        buffers.current_pool.set(pool := buffers.BufferPool(spare=4))
+        with contextlib.suppress(OSError):  # Relative paths mean the same here, if this node has the folder.
+            os.chdir(folder)
+        self._pool, self._failure = pool, None
+        try:
+            self._worker = pickle.loads(plan[0], buffers=[array.copy() for array in plan[1]])
+            self._worker.start(lane, lanes)
+        except Exception as error:
+            self._failure = error
+
+    def run(self, message: bytes) -> tuple[tuple[bytes, list[np.ndarray]], float, int]:
+        buffers.current_pool.set(self._pool)
+        began, jobs = time.perf_counter(), pickle.loads(message)
+        made = [Outcome(error=self._failure)] * len(jobs) if self._failure else list(self._worker.run(jobs))
+        rows = [packed(Outcome(value, _explained(error), report)) for value, error, report in made]
+        try:
+            pickled = dumps(rows, buffers.SMALL)
+        except Exception:
+            pickled = dumps(list(map(sendable, rows)), buffers.SMALL)
+        return _as_arrays(pickled), time.perf_counter() - began, size_of(made[0].value)
+
+
+def _kill(actors: dict[int, Any], owner: int) -> None:
+    ray = sys.modules["ray"]
+    while actors and os.getpid() == owner and ray.is_initialized():
+        ray.kill(actors.popitem()[1])
+
+
+class Cluster:
+    """Each actor reserves a CPU while some are free. Others reserve none, so that a lost node stalls nothing."""
+
+    def __init__(self, worker: Worker, lanes: int) -> None:
+        self.lanes, self._ray = lanes, connected_ray()
+        self._plan = self._ray.put(_as_arrays(dumps_by_value(worker, buffers.SMALL)))
+        self._free = int(self._ray.available_resources().get("CPU", 0))
+        self._actors: dict[int, Any] = {}
+        self._replies: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._pool = buffers.BufferPool(spare=4)
+        self._kind = self._ray.remote(_Actor)
+        weakref.finalize(self, _kill, self._actors, os.getpid())
+
+    def submit(self, lane: int, jobs: list[Any]) -> None:
+        if lane not in self._actors:
+            kind = self._kind.options(num_cpus=int(self._free > 0), scheduling_strategy="SPREAD")
+            self._actors[lane], self._free = kind.remote(self._plan, os.getcwd(), lane, self.lanes), self._free - 1
+        self._replies[lane].append(self._actors[lane].run.remote(dumps_by_value(jobs, sys.maxsize)[0]))
+
+    def receive(self, lane: int, timeout: float | None) -> Reply:
+        errors = self._ray.exceptions
+        try:
+            (body, arrays), seconds, nbytes = self._ray.get(self._replies[lane][0], timeout=timeout)
+        except errors.GetTimeoutError:
+            raise TimeoutError from None
+        except errors.RayTaskError:
+            raise
+        except errors.RayError as error:  # The actor, its node or its reply is gone.
+            if getattr(error, "actor_init_failed", False):
+                raise RuntimeError(f"A Ray worker could not start. Is feedline installed on every node? {error}")
+            self._ray.kill(self._actors.pop(lane))
+            self._replies[lane].clear()
+            self._free = 0
+            raise WorkerDiedError(f"Ray worker {lane} was lost ({type(error).__name__}).") from None
+        self._replies[lane].popleft()
+        copies = [self._pool.take(len(array)) for array in arrays]  # Ray's memory is read-only.
+        for copy, array in zip(copies, arrays, strict=True):
+            copy[:] = array
+        return Reply([Outcome(*row) for row in pickle.loads(body, buffers=copies)], seconds, nbytes)
+
+    def forget(self) -> None:
+        self._replies.clear()
+
+    def stop(self) -> None:
+        self.forget()
+        _kill(self._actors, os.getpid())

@@ -1,0 +1,34 @@
+"""Lightning saves the loader state of rank 0 only. This callback saves every rank's."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+# A trainer takes callbacks only from its own of the two packages.
+_PACKAGE = "pytorch_lightning" if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules else "lightning"
+_Callback: Any = importlib.import_module(_PACKAGE).Callback
+
+
+def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+
+
+class LoaderStates(_Callback):
+    """Give each rank its own loader state back, as a stream that is split by node or an iterable dataset needs.
+
+    >>> Trainer(callbacks=[LoaderStates()])
+    """
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.world_size > 1 and (own := _loop_state(checkpoint).get("combined_loader")):
+            checkpoint["feedline"] = [None] * trainer.world_size
+            dist.all_gather_object(checkpoint["feedline"], own)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """On another number of ranks, all get the state of rank 0, which serves if it is elastic."""
+        if len(checkpoint.get("feedline", ())) == trainer.world_size:
+            _loop_state(checkpoint)["combined_loader"] = checkpoint["feedline"][trainer.global_rank]

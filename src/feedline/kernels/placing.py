@@ -1,0 +1,72 @@
+"""Resolve each image's moves to one row of numbers, from which the GPU kernel can render it in a single pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.kernels import ops
+from feedline.kernels.draw import new_moves, resolve, scramble
+from feedline.kernels.jit import kernel
+
+# A row is the source's address and plane stride, the step whose fill pads it, whether rows are resized first, and then
+# for the rows and for the columns an axis.
+ADDRESS, PLANE_STRIDE, FILLING, ROWS_FIRST, AXES = range(5)
+# Output pixel `i` is pixel `START + STEP * i` of the `SOURCE` pixels resized to `SIZE`, if `LOW <= i < HIGH`.
+STRIDE, SOURCE, SIZE, START, STEP, LOW, HIGH, AXIS = range(8)
+WIDTH = AXES + 2 * AXIS
+
+_RESIZES = (ops.RESIZE, ops.RESIZED_CROP)
+
+
+def fits(steps: Sequence[Any]) -> bool:
+    """Whether a row can stand for these steps on any image: one resize at most, and no padding before it."""
+    resized, fills = False, set[Any]()
+    for step in steps:
+        if step.op in _RESIZES:
+            if resized or fills or step.method not in (ops.BILINEAR, ops.BICUBIC):
+                return False
+            resized = True
+        elif step.op in (ops.PAD, ops.CENTER_CROP) or (step.op == ops.RANDOM_CROP and any(step.args)):
+            fills.add(step.fill if step.method == ops.CONSTANT else None)
+        elif step.op not in (ops.RANDOM_CROP, ops.HFLIP, ops.VFLIP):
+            return False
+    return len(fills) < 2 and None not in fills
+
+
+@kernel
+def place(
+    views: NDArray[Any], positions: NDArray[np.int64], seed: int, steps: NDArray[Any], table: NDArray[np.int64]
+) -> int:
+    """Fill `table`, with the draws that `render` would make. Returns the first image that a step refuses, or -1."""
+    moves = new_moves(steps)
+    for i in range(len(views)):
+        view, row = views[i], table[i]
+        key = scramble(np.uint64(seed), np.uint64(positions[i]))
+        count = resolve(steps, view.steps_done, len(steps), key, view.height, view.width, moves)[0]
+        if count < 0:
+            return i
+        row[ADDRESS], row[PLANE_STRIDE], row[FILLING] = view.address, view.plane_stride * (view.planes > 1), 0
+        for across in range(2):
+            axis = row[AXES + across * AXIS :]
+            stride, length = (view.column_stride, view.width) if across else (view.row_stride, view.height)
+            source, size, start, step, low, high = length, length, 0, 1, 0, length
+            for move in moves[:count]:
+                offset, extent = (move.left, move.width) if across else (move.top, move.height)
+                if move.op == ops.RESIZE:  # What came before it only chose the source.
+                    row[ADDRESS] += start * stride
+                    stride, source, size, start, step, low, high = stride * step, length, extent, 0, 1, 0, extent
+                elif move.op == ops.CROP or move.op == ops.PAD:
+                    start, low, high = start + step * offset, max(low - offset, 0), min(high - offset, extent)
+                    row[FILLING] = move.step if move.op == ops.PAD else row[FILLING]
+                elif move.op == (ops.HFLIP if across else ops.VFLIP):
+                    start, step, low, high = start + step * (length - 1), -step, length - high, length - low
+                length = extent
+            axis[STRIDE], axis[SOURCE], axis[SIZE], axis[START] = stride, source, size, start
+            axis[STEP], axis[LOW], axis[HIGH] = step, low, high
+        lost_rows = row[AXES + SOURCE] - row[AXES + SIZE]
+        row[ROWS_FIRST] = lost_rows > max(2 * (row[AXES + AXIS + SOURCE] - row[AXES + AXIS + SIZE]), 0)  # As `resize`.
+    return -1

@@ -1,0 +1,63 @@
+"""Dealing whole batches out to the ranks in turn, as accelerate does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Indices
+from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.plan import Plan, Step, agreed, late
+
+
+@dataclass(eq=False)
+class Dealing:
+    """If it `pads`, a last round that is short is filled with repeats, so that all ranks get a full batch."""
+
+    rank: int
+    world: int
+    size: int
+    pads: bool
+    drop_last: bool
+    remainder: int = -1  # The rows in that round that are not repeats, once they are known.
+
+    def note(self, rows: int) -> None:
+        self.remainder = rows % (self.size * self.world) if self.pads and not self.drop_last else -1
+
+    def count(self, rows: int) -> int:
+        """How many of them this rank gets."""
+        rounds, short = divmod(rows, self.size * self.world)
+        if self.drop_last or not short:
+            return rounds * self.size
+        last = self.size if self.pads and self.world > 1 else min(max(short - self.rank * self.size, 0), self.size)
+        return rounds * self.size + last
+
+    def places(self, rows: int) -> Indices:
+        rounds, within = np.divmod(np.arange(self.count(rows)), self.size)
+        return ((rounds * self.world + self.rank) * self.size + within) % max(rows, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Deal(Step):
+    """Every rank reads all of its input. So it needs no row counts, and loses no row."""
+
+    dealing: Dealing
+
+    def describe(self) -> str:
+        return f"batches of {self.dealing.size} dealt to {self.dealing.world} ranks"
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        reader, turn = (
+            Reader(self.upstream, agreed(self.upstream, context), cursor),
+            self.dealing.size * self.dealing.world,
+        )
+        while count := reader.available():
+            position, chunk = reader.position, reader.read(max(count // turn, 1) * turn)
+            self.dealing.note(len(chunk))
+            if len(places := self.dealing.places(len(chunk))):
+                yield chunk.pick(places), position
+
+
+def deal(plan: Plan, dealing: Dealing) -> Plan:
+    return late(plan, lambda upstream: Deal(upstream, dealing))
