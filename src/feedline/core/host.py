@@ -45,6 +45,10 @@ def refuse_second_split(what: str) -> None:
         )
 
 
+def cores_here() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def local_ranks() -> int:
     """How many ranks share this host. Where no launcher says, as many as it could hold."""
     for name in _LOCAL_RANKS:

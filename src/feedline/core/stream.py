@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from feedline.core import timing
 from feedline.core.batch import Indices
 
 Cursor = Any
@@ -34,7 +35,8 @@ Runner = Callable[[Callable[[Any], Any], Iterator[tuple[Any, Any]]], Iterator[tu
 
 
 def run_inline(work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-    return ((work(job), note) for job, note in jobs)
+    name = timing.name_of(work)
+    return ((timing.stage(name, work, job), note) for job, note in jobs)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from feedline.core.torch_private import unwrap_pipe
 from feedline.data._fetch import Fetcher, Place, Skipped, is_default
 from feedline.data._orders import has_hooks
 from feedline.data._plan import plan
+from feedline.data._stats import Tally
 from feedline.data.padding import PadCollate
 from feedline.execution.cluster import Cluster
 from feedline.execution.device import Mover, PinnedPool, usable_device
@@ -105,6 +106,8 @@ class Engine:
         self.shards_itself = False  # What an earlier pass has found out about an iterable dataset.
         self.left_over = 0
         self.quorum = Quorum()
+        self.user_code: tuple[str, ...] = ()
+        self.tally: Tally | None = None  # Of the latest pass.
         self.held: dict[str, Any] | None = None  # The state before a batch that a framework has only read ahead.
         self.piping: tuple[str, list[Any]] | None = None  # The identity of a pipe, and the stores of its caches.
         self._persistent: Executor | None = None

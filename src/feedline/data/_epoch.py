@@ -12,11 +12,13 @@ from torch.utils.data import IterDataPipe
 
 from feedline.core.keys import draw_seed
 from feedline.core.quorum import joined_ranks
+from feedline.core.timing import timed
 from feedline.core.torch_private import share_seed_between_ranks
 from feedline.data._engine import Engine, Placement, init_fn_of, is_pipe
 from feedline.data._fetch import DeviceFetcher, Fetcher
 from feedline.data._lanes import Checkpoint
 from feedline.data._progress import Pass, Progress, epoch_holders
+from feedline.data._stats import Tally
 from feedline.execution.device import Mover
 from feedline.execution.executor import Outcome
 from feedline.execution.prefetch import Prefetcher
@@ -47,6 +49,7 @@ class Epoch(ABC):
             self._progress.carried = {"sampler": None, "datasets": previous.dataset_states()}
         self._pass = run = self._progress.begin(self._holders)
         self._delivered, self._over = False, False
+        self._tally = self._engine.tally = Tally(self._engine.planning)
         if run.finished:  # The user has asked for an epoch that was all delivered before the state was saved.
             self._over = True
             self._progress.loaded = None
@@ -54,6 +57,11 @@ class Epoch(ABC):
             run.closed = True
         else:
             self._begin(run)
+        self._tally.begun(self._counts(run))
+
+    def _counts(self, run: Pass) -> Callable[[], tuple[int, int]]:
+        """What gives the batches and the samples so far. It must not keep this iterator alive."""
+        return lambda: (run.batches, run.samples)
 
     @abstractmethod
     def _begin(self, run: Pass) -> None: ...
@@ -99,7 +107,7 @@ class Epoch(ABC):
 
     def _common(self, placement: Placement, worker_seed: int) -> tuple[Any, Any, Any, Any, int, Any]:
         """The arguments of a `Fetcher`."""
-        loader = self._loader
+        loader, self._engine.user_code = self._loader, placement.user_code
         pool = None if placement.place == "processes" else self._engine.pool
         return loader.dataset, loader.collate_fn, placement.place, pool, worker_seed, init_fn_of(loader)
 
@@ -112,6 +120,7 @@ class Epoch(ABC):
         self._prefetcher = Prefetcher(
             executor, ahead, self._loader.timeout, flexible=flexible, revive=revive, **options
         )
+        self._tally.workers = self._prefetcher.times
         return self._prefetcher
 
     def give_up_workers(self) -> None:
@@ -137,13 +146,13 @@ class Epoch(ABC):
 
     def _moved(self, mover: Mover, batch: Any) -> Any:
         """The next batch's copy starts now, and runs while the training uses this one."""
-        batch = mover.deliver(batch)
+        batch = timed(self._tally.stages, "copying", mover.deliver, batch)
         if self._prefetcher is not None:
             self._prefetcher.change_next(mover.start)
         return batch
 
     def _first_delivery(self) -> None:
-        self._delivered = True
+        self._delivered, self._tally.first = True, self._tally.first or self._tally.spent()
         self._progress.loaded, self._progress.carried = None, {"sampler": None, "datasets": []}
 
     def _end(self, others_go_on: bool = False) -> Any:
@@ -161,6 +170,7 @@ class Epoch(ABC):
 
     def close(self) -> None:
         """End the workers now, rather than when this iterator is dropped."""
+        self._tally.stop()
         prefetcher, self._prefetcher, self._over = self._prefetcher, None, True
         if prefetcher is not None and not self._persistent:
             prefetcher.executor.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch.utils.data as stock
@@ -12,6 +13,19 @@ from feedline.data._orders import Sampling, has_hooks
 from feedline.data._steps import Share
 from feedline.data._stream_epoch import place_stream
 from feedline.streams.dealing import Deal
+
+_LIFTS = (
+    ("^the stream's map$", "is called for each row. With batched=True it is called once for many."),
+    ("^the pipe's .*map\\(", "is called for each item. map_batches calls a function once for many."),
+    (r"\.__getitem__$", "is called for each sample. TensorDataset, ImageFolder and tables make a batch at once."),
+    (r"\.__iter__$", "runs as written. IterableDataset.from_generator with a map shares the work among the workers."),
+    ("^the transform( of .*)?$", 'runs in Python. with_transform({"image": Compose(...)}) is fused.'),
+    ("^the transform ", "is not fused, and runs image by image. Put it last, or use a step that is fused."),
+    ("^the image loader", "runs file by file. Without loader=, files are decoded without the GIL, and cached."),
+    ("^the target_transform", "is called for each label. Change the labels once, ahead of time."),
+    ("^the collate_fn", "needs each sample by itself. The default and PadCollate take whole columns."),
+    ("^the worker_init_fn", "needs processes. Each batch is seeded anyway, so one that only seeds can go."),
+)
 
 
 class Explanation(str):
@@ -24,6 +38,12 @@ def _cache(engine: Engine) -> str:
     if arena is None or not arena.address:
         return "off" if arena is None else "nothing to keep"
     return f"decoded images, {arena.used / 2**20:,.0f} of {arena.limit() / 2**20:,.0f} MiB used"
+
+
+def slow_paths(user_code: tuple[str, ...]) -> list[str]:
+    """For each part that is called as written, what would make it quicker."""
+    found = ((part, next((how for pattern, how in _LIFTS if re.search(pattern, part)), None)) for part in user_code)
+    return [f"{part[0].upper() + part[1:] if part.startswith('the ') else part} {how}" for part, how in found if how]
 
 
 def _randomness(placement: Placement) -> str:
@@ -131,5 +151,8 @@ def explain(loader: Any, engine: Engine) -> Explanation:
     workers = "" if placement.place == "inline" else f"{loader.num_workers} "
     lines = ["Plan", *(f"  {note}" for note in traits.notes)]
     lines += [f"  runs: {workers}{placement.place}, because {placement.reason}", f"  cache: {_cache(engine)}"]
+    lines += [f"  device: {loader.device}, copied in the background"] if loader.device is not None else []
+    if lifts := slow_paths(placement.user_code):
+        lines += ["Slow paths", *(f"  {lift}" for lift in lifts)]
     lines += ["Promises", *(f"  {promise}: {verdict}" for promise, verdict in promises.items())]
     return Explanation("\n".join(lines))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.utils.data as stock
 
-from feedline.core import buffers, generators
+from feedline.core import buffers, generators, timing
 from feedline.core.batch import Batch, merge
 from feedline.core.collate import default_collate
 from feedline.core.destination import Untoned
@@ -31,6 +31,7 @@ Place = Literal["inline", "threads", "processes"]
 # Indices, the pass's key, the position of the first sample, and a state for the dataset to load first.
 Job = tuple[Any, int, int, Any]
 _NEIGHBOURS = 100  # Samples to try for the shape of a batch that has none left.
+_TIMED_SECONDS, _MOST_UNTIMED = 0.002, 255  # Of quick batches, about one in this long is timed for `stats`.
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class MapFetcher(Fetcher):
         super().__post_init__()
         self._reports_state = self.place != "inline" and has_hooks(self.dataset)
         self._seeds = self.user_code and self.place != "threads"
+        self._untimed = 0  # Batches to make before the next is timed.
 
     def start(self, lane: int, lanes: int) -> None:
         super().start(lane, lanes)
@@ -143,7 +145,8 @@ class MapFetcher(Fetcher):
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         if len(jobs) > 1 and not self.user_code:
             try:
-                return iter(self._fetch_together(jobs))
+                outcomes = timing.timed(stages := timing.Stages(), "gathering", self._fetch_together, jobs)
+                return iter([outcomes[0]._replace(report=((), None, dict(stages.seconds))), *outcomes[1:]])
             except Exception:  # One by one, the error comes with its own batch.
                 pass
         return map(self.fetch, jobs)
@@ -157,7 +160,18 @@ class MapFetcher(Fetcher):
         edges = zip((stops - counts).tolist(), stops.tolist(), strict=True)
         return [Outcome(self._collate(whole.cut(start, stop))) for start, stop in edges]
 
+    def _fetch_timed(self, job: Job) -> Outcome:
+        self._untimed = 1
+        rest = "the dataset's code" if self.user_code else "gathering"
+        outcome = timing.timed(stages := timing.Stages(), rest, self.fetch, job)
+        self._untimed = min(int(_TIMED_SECONDS / (stages.here or 1)), _MOST_UNTIMED)
+        report = *(outcome.report or ((), None))[:2], dict(stages.seconds)
+        return outcome if outcome.error else outcome._replace(report=report)
+
     def fetch(self, job: Job) -> Outcome:
+        if self._untimed <= 0:
+            return self._fetch_timed(job)
+        self._untimed -= 1
         indices, seed, position, state = job
         skipped: Sequence[Skipped] = ()
         try:
@@ -172,7 +186,7 @@ class MapFetcher(Fetcher):
                     raise
                 samples, skipped = self._take_good(indices, seed, position)
             value = (
-                self._collate(samples)
+                timing.stage("collating", self._collate, samples)
                 if len(skipped) < (len(indices) if self.batched else 1) or not skipped
                 else samples
             )

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from feedline.core.errors import locate
@@ -59,6 +61,10 @@ class IterableEpoch(Epoch):
         if placement.place != "inline":
             self._fill(self._start_workers(self._fetcher, workers, False, functools.partial(_revive, run, workers)))
 
+    def _counts(self, run: Pass) -> Callable[[], tuple[int, int]]:
+        size = self._loader.batch_size or 1
+        return lambda: (run.batches, run.batches * size - sum(lane.short for lane in run.lanes))
+
     def _job(self, lane: int) -> tuple[int, Opening | None]:
         opening = None if lane in self._asked else _opening(self._pass, lane, self._workers)
         number = self._asked.get(lane, self._pass.lanes[lane].batches)
@@ -83,7 +89,9 @@ class IterableEpoch(Epoch):
         while not self._over:
             run, prefetcher = self._pass, self._prefetcher
             if prefetcher is None:
-                lane, (batch, error, checkpoint) = 0, self._fetcher.fetch_inline(self._job(0))
+                lane, began = 0, perf_counter()
+                batch, error, checkpoint = self._fetcher.fetch_inline(self._job(0))
+                self._tally.waited += perf_counter() - began
             elif prefetcher.waiting:
                 lane, job, _, (batch, error, checkpoint) = self._get(prefetcher)
                 if isinstance(error, WorkerDiedError):

@@ -33,6 +33,7 @@ class Checkpoint(NamedTuple):
     first: str | None = None  # The digest of its first batch.
     snapshot: dict[str, Any] | None = None
     sharded: bool = False  # Whether the dataset has asked which worker it is in.
+    short: int = 0  # The samples that its last batch lacked.
 
     def to_json(self) -> dict[str, Any]:
         return self._replace(snapshot=_convert(self.snapshot, generators.Snapshot.to_json))._asdict()
@@ -227,6 +228,8 @@ class IterableFetcher(Fetcher):
             self._at = self._at._replace(batches=at.batches, done=True)
             self._unload()
             return None
+        if self._ran_out:
+            self._at = self._at._replace(short=size - len(samples))
         try:
             value = self.collate_fn(samples if self.batch_size else samples[0])
         except StopIteration as error:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 from feedline.core.keys import derive
@@ -120,10 +121,9 @@ class MapEpoch(Epoch):
                 pulled = next(jobs, None)
                 if pulled is None:
                     return self._run_out()
-                lane, (batch, error, report) = (
-                    0,
-                    self._fetcher.fetch_inline(self._job(0, pulled[0], pulled[1])),
-                )
+                lane, began = 0, perf_counter()
+                batch, error, report = self._fetcher.fetch_inline(self._job(0, pulled[0], pulled[1]))
+                self._tally.waited += perf_counter() - began
                 reached = self._number, self._position, pulled[2]
             else:
                 if not prefetcher.waiting:
@@ -169,8 +169,10 @@ class MapEpoch(Epoch):
         self._order.exhaust()
         return self._end(others_go_on=self._order.fixed and bool(self._order.steps))
 
-    def _record(self, lane: int, skipped: list[Skipped], state: Any) -> None:
+    def _record(self, lane: int, skipped: list[Skipped], state: Any, stages: Any = None) -> None:
         run, loader = self._pass, self._loader
+        if stages is not None:
+            self._tally.shares.update(stages)
         if state is not None:
             run.lanes[lane] = Checkpoint(snapshot={"dataset": state})
         if not skipped:

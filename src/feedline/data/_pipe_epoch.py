@@ -13,6 +13,7 @@ from feedline.core.indexed import Traits
 from feedline.core.keys import derive
 from feedline.core.quorum import joined_ranks
 from feedline.core.stream import Context, Reader
+from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data._engine import Placement, place_work
 from feedline.data._fetch import is_default
@@ -93,8 +94,8 @@ class _PipeOrder(NamedTuple):
         return generator
 
 
-def _marked(reader: Reader, rows: int, size: int) -> Iterator[tuple[Any, list[Any]]]:
-    while count := reader.available():
+def _marked(reader: Reader, rows: int, size: int, stages: Stages) -> Iterator[tuple[Any, list[Any]]]:
+    while count := timed(stages, "reading", reader.available):
         (cursor, skip), batches = reader.position, reader.read(count).items
         batches.reverse()  # Each is let go as it is delivered.
         for place in range(skip + 1, skip + count + 1):
@@ -119,6 +120,7 @@ class PipeEpoch(PlanEpoch):
         key, seeds = derive(run.base_seed, loader.ranks[0]), placement.place != "threads"
         context = Context(run.epoch, run.pipe_seed, key, run.pipe_seed, run=runner, seeds=seeds, shares=not run.batches)
         position, self._rows = order.start
-        self._batches = _marked(Reader(piping.plan, context, position), self._rows, loader.batch_size or 1)
+        reader = Reader(piping.plan, context, position)
+        self._batches = _marked(reader, self._rows, loader.batch_size or 1, self._tally.stages)
         self._quorum = quorum_of(piping.plan) or (self._engine.quorum if loader.stop_together else None)
         self._endless = piping.plan.endless

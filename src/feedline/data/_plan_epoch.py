@@ -10,15 +10,18 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import torch.distributed as dist
 
 from feedline.core.quorum import Quorum
 from feedline.core.stream import Runner, run_inline
+from feedline.core.timing import timed
 from feedline.data._engine import Placement
 from feedline.data._epoch import Epoch
 from feedline.data._fetch import Fetcher
+from feedline.data._progress import Pass
 from feedline.execution.dispatch import Dispatcher
 from feedline.execution.executor import Outcome
 
@@ -34,7 +37,8 @@ class _WorksFetcher(Fetcher):
     def run(self, jobs: Sequence[tuple[int, Any]]) -> Iterator[Outcome]:
         for number, job in jobs:
             try:
-                yield Outcome(self.works[number](job))
+                began = perf_counter()
+                yield Outcome(self.works[number](job), None, perf_counter() - began)
             except Exception as error:
                 yield Outcome(error=error)
 
@@ -44,7 +48,7 @@ class PlanEpoch(Epoch):
 
     _batches: Iterator[tuple[Any, list[Any]]]
     _coming: Any = None
-    _rows: int
+    _rows = 0
     _endless: bool
     _quorum: Quorum | None = None  # Set if the ranks stop together.
     _last: int | None = None  # The rows of the largest rank, if it is known that this one is to wait for it.
@@ -55,11 +59,16 @@ class PlanEpoch(Epoch):
         return self._quorum is None
 
     def _runner(self, placement: Placement, worker_seed: int, works: Sequence[Callable[[Any], Any]]) -> Runner:
+        self._engine.user_code = placement.user_code
         if placement.place == "inline":
             return run_inline
         self._fetcher = _WorksFetcher(*self._common(placement, worker_seed), works)
         prefetcher = self._start_workers(self._fetcher, self._loader.num_workers, False, lambda _, job: job)
         return Dispatcher(prefetcher, works, max(self._ahead, 1)).run
+
+    def _counts(self, run: Pass) -> Callable[[], tuple[int, int]]:
+        start = self._rows
+        return lambda: (run.batches, start if run.cursor is None else run.cursor[1])
 
     def _reached(self, mark: list[Any]) -> None:
         """Called for each batch that is delivered."""
@@ -99,7 +108,7 @@ class PlanEpoch(Epoch):
         alone = self._last is None or run.cursor[2] >= self._last
         if alone and self._quorum is None and self._peek() is None:
             self._progress.finish(run, self._holders)
-        return batch if self._mover is None else self._mover.deliver(batch)
+        return batch if self._mover is None else timed(self._tally.stages, "copying", self._mover.deliver, batch)
 
     def _agree(self, has_batch: bool) -> bool:
         """Whether every rank has a batch."""

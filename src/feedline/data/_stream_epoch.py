@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from feedline.core import buffers, generators
+from feedline.core import buffers, generators, timing
 from feedline.core.batch import Batch
 from feedline.core.collate import default_collate
 from feedline.core.destination import Destination
@@ -26,8 +26,8 @@ from feedline.data._steps import Cutter, Share
 
 def place_stream(loader: Any) -> Placement:
     steps = [step.describe() for step in loader.dataset.plan.walk() if step.work]
-    steps += ["the transform"] * loader.dataset.reading.user_code
-    return place_work(loader, Traits(user_code=tuple(f"the stream's {step}" for step in steps), sample_bytes=1 << 20))
+    user_code = [f"the stream's {step}" for step in steps] + ["the transform"] * loader.dataset.reading.user_code
+    return place_work(loader, Traits(user_code=tuple(user_code), sample_bytes=1 << 20))
 
 
 @dataclass
@@ -39,6 +39,8 @@ class _Finisher:
     batched: bool
     seeds: bool
     destination: Destination | None
+
+    stage = "making batches"
 
     def _collate(self, batch: Batch) -> Any:
         return collate_batch(self.collate_fn, batch) if self.batched else self.collate_fn(batch.rows()[0])
@@ -90,21 +92,26 @@ class _StreamOrder:
 def _finished(
     jobs: Iterator[tuple[Any, Any]], finisher: _Finisher, run: Any, pool: Any, reading: Any
 ) -> Iterator[tuple[Any, Any]]:
-    """Each batch with its cursor. Work that is light stays here, since sending it would cost more."""
+    """Some batches with their marks. Work that is light stays here, since sending it would cost more."""
     first = next(jobs, None)
     if first is None:
         return
-    here = run is run_inline or not (finisher.seeds or reading.is_heavy(first[0][0]))
-
-    def in_pool(job: Any) -> list[Any]:
+    jobs = itertools.chain([first], jobs)
+    if run is not run_inline and (finisher.seeds or reading.is_heavy(first[0][0])):
+        yield from run(finisher, jobs)
+        return
+    for job, marks in jobs:
         token = buffers.current_pool.set(pool)
         try:
-            return finisher(job)
+            batches = timing.stage(finisher.stage, finisher, job)
         finally:
             buffers.current_pool.reset(token)
+        yield batches, marks
 
-    for batches, marks in (run_inline if here else run)(in_pool if here else finisher, itertools.chain([first], jobs)):
-        yield from zip(batches, marks, strict=True)
+
+def _one_by_one(groups: Iterator[tuple[Any, Any]], stages: timing.Stages) -> Iterator[tuple[Any, Any]]:
+    while (group := timing.timed(stages, "reading", next, groups, None)) is not None:
+        yield from zip(*group, strict=True)
 
 
 class StreamEpoch(PlanEpoch):
@@ -144,7 +151,8 @@ class StreamEpoch(PlanEpoch):
         learn = functools.partial(Share.of_stride, context.totals, rank, world) if plan.strided and not share else None
         reader = Reader(plan, context, position)
         cutter = Cutter(reader, reading, size, loader.drop_last, key, share, not user_code, learn)
-        self._batches = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
+        groups = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
+        self._batches = _one_by_one(groups, self._tally.stages)
         self._quorum, self._endless = self._engine.quorum if loader.stop_together else None, plan.endless
         self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}
         stream.follow(self._running | {"position": position, "rows": rows})

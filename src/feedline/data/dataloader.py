@@ -22,7 +22,7 @@ from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data._engine import Engine, is_pipe, is_stream
 from feedline.data._epoch import Epoch
-from feedline.data._explain import explain
+from feedline.data._explain import explain, slow_paths
 from feedline.data._fetch import Skipped
 from feedline.data._hosts import under_lightning
 from feedline.data._iterable_epoch import IterableEpoch
@@ -30,6 +30,7 @@ from feedline.data._map_epoch import MapEpoch
 from feedline.data._orders import Sampling
 from feedline.data._plan import plan
 from feedline.data._progress import Progress, epoch_holders
+from feedline.data._stats import Stats
 from feedline.data._stream_epoch import StreamEpoch
 from feedline.execution.device import usable_device
 
@@ -232,6 +233,12 @@ class DataLoader(stock.DataLoader[T]):
         text = explain(self, self._engine)
         print(text)
         return text
+
+    def stats(self) -> Stats:
+        """The speed of the running or last epoch, where its time went, and what the bottleneck is."""
+        if (tally := self._engine.tally) is None:
+            raise RuntimeError("There are no figures yet. Iterate over the loader first.")
+        return tally.stats(self, self._engine, slow_paths(self._engine.user_code))
 
     def _piping(self) -> tuple[str, list[Any]]:
         if self._engine.piping is None:

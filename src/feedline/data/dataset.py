@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -71,6 +72,10 @@ def _with_transform(dataset: Any, transform: Callable[[Any], Any] | None) -> Any
 class TensorDataset(stock.TensorDataset):
     """Sample `i` is row `i` of each tensor."""
 
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{tuple(tensor.shape[1:])} {tensor.dtype}" for tensor in self.tensors)
+        return f"{type(self).__name__} of {len(self):,} samples: {fields}"
+
     def __getitems__(self, indices: list[int]) -> list[Any]:
         plain = type(self).__getitem__ is TensorDataset.__getitem__ and all(
             t.layout == torch.strided for t in self.tensors
@@ -86,6 +91,9 @@ class TensorDataset(stock.TensorDataset):
 class Subset(stock.Subset[T]):
     """The samples of `dataset` at `indices`."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} of {len(self):,} samples from {self.dataset!r}"
+
     def with_transform(self, transform: Callable[[Any], Any] | None) -> Subset[T]:
         """The same samples under another transform. The dataset and its other subsets stay as they are.
 
@@ -97,6 +105,10 @@ class Subset(stock.Subset[T]):
 
 class ConcatDataset(stock.ConcatDataset[T]):
     """Datasets end to end."""
+
+    def __repr__(self) -> str:
+        parts = [*map(repr, self.datasets[:_FEW]), *["..."] * (len(self.datasets) > _FEW)]
+        return textwrap.indent("\n".join([f"{type(self).__name__} of {len(self):,} samples", *parts]), "    ").lstrip()
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         if (

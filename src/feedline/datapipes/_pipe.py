@@ -298,6 +298,13 @@ class Pipe(Portable):
         scope = enclosing.get()
         return iterate(self, natively=True) if scope is None else scope.items(self, natively=True)
 
+    def __repr__(self) -> str:
+        inputs = list(map(repr, inputs_of(self)))
+        before = "" if not inputs else f"{inputs[0]} > " if len(inputs) == 1 else f"({', '.join(inputs)}) > "
+        return before + type(self).__name__.lstrip("_")
+
+    __str__ = __repr__
+
     def _tell(self, name: str, value: Any) -> Self:
         self._told = {**self._told, name: value}
         return self

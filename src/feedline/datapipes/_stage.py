@@ -57,7 +57,8 @@ def draws_for(context: Context, *key: int) -> Any:
 
 
 class _Ops(tuple[Op, ...]):
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         return " > ".join(op.name for op in self)
 
     def apply(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -71,7 +72,7 @@ class _Ops(tuple[Op, ...]):
             if isinstance(error.__cause__, StopIteration):
                 error = error.__cause__
             number = index + len(chunk) - operator.length_hint(inputs) - 1
-            made.error = locate(error, f"at item {number} of the pipe's {self}")
+            made.error = locate(error, f"at item {number} of the pipe's {self.name}")
         finally:
             enclosing.reset(token)
         return made
@@ -129,7 +130,7 @@ class Stage(Local):
         return math.prod(op.group or 1 for op in self.ops)
 
     def describe(self) -> str:
-        return str(self.ops)
+        return self.ops.name
 
     def split(self, part: Part) -> Plan:
         return super().split(part._replace(run=part.run * self._multiple))

@@ -134,7 +134,9 @@ def _write(build: Build, folder: Path | None) -> tuple[list[_Segment], Features]
 
 
 def _open(folder: Path, keeper: Any = None) -> tuple[Table, dict[str, Any]]:
-    entry = json.loads((folder / "entry.json").read_text())
+    entry = json.loads((folder / cache.ENTRY).read_text())
+    with contextlib.suppress(OSError):  # The cache may be another user's.
+        os.utime(folder / cache.ENTRY)
     holders = [OnDisk(folder / name, keeper=keeper) for name in entry["files"]]
     known = Features.from_dict(entry["features"])
     features = Features.from_arrow_schema(holders[0].table.select(list(known)).schema, known) if holders else known
@@ -144,7 +146,7 @@ def _open(folder: Path, keeper: Any = None) -> tuple[Table, dict[str, Any]]:
 def _fill(build: Build, scratch: cache.Scratch) -> None:
     segments, features = _write(build, scratch.path)
     files = [segment.path.name for segment in segments if segment.path]
-    (scratch.path / "entry.json").write_text(
+    (scratch.path / cache.ENTRY).write_text(
         json.dumps({"files": files, "features": features.to_dict(), "notes": build.notes})
     )
 

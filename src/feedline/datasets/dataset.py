@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from feedline.core import html
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
@@ -21,7 +22,7 @@ from feedline.datasets import disk, export, hf, making, mapping, ray_data, selec
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.column import Column
 from feedline.datasets.encoding import Block, columns_of
-from feedline.datasets.features import Features
+from feedline.datasets.features import ClassLabel, Features, Value
 from feedline.datasets.formatting import Format, to_list, to_pandas
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.iterable import IterableDataset
@@ -226,6 +227,21 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"Dataset({{\n    features: {self.column_names},\n    num_rows: {self.num_rows}\n}})"
+
+    def _repr_html_(self) -> str:
+        plain = TableSource(self._table, Format())
+        labels = {name: feature.names for name, feature in self.features.items() if isinstance(feature, ClassLabel)}
+
+        def row(index: int) -> dict[str, Any]:
+            cells = plain.row(index)
+            return cells | {
+                n: f"{cells[n]} ({names[cells[n]]})" for n, names in labels.items() if cells[n] in range(len(names))
+            }
+
+        headers = {
+            name: kind.dtype if type(kind) is Value else type(kind).__name__ for name, kind in self.features.items()
+        }
+        return html.table(f"Dataset of {len(self):,} rows", headers, len(self), row)
 
     @functools.cached_property
     def _source(self) -> TableSource:

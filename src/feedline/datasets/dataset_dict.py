@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import html
 import os
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
@@ -78,6 +79,9 @@ class DatasetDict(_Splits[Dataset]):
 
     from_csv, from_json = _reads("from_csv"), _reads("from_json")
     from_parquet, from_text = _reads("from_parquet"), _reads("from_text")
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<h4>{html.escape(str(split))}</h4>{dataset._repr_html_()}" for split, dataset in self.items())
 
     def shuffle(self, seeds: int | Mapping[str, int] | None = None, seed: int | None = None, **options: Any) -> Self:
         """With one seed for all, or one for each split."""

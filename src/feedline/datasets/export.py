@@ -19,6 +19,7 @@ from pyarrow import parquet as pq
 from feedline.datasets.disk import portable_blocks
 from feedline.datasets.formatting import is_media, to_list
 from feedline.datasets.progress import progress_bar
+from feedline.datasets.selection import shard
 from feedline.datasets.table import Table
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
@@ -65,6 +66,14 @@ def write_parquet(table: Table, target: Any, batch_size: int | None, **options: 
             writer.write_table(block, batch_size)
             bar.update(len(block))
     return file.count
+
+
+def write_shards(table: Table, folder: Path, split: str, count: int) -> Iterator[Path]:
+    """Parquet files under the names by which their split is found. Each is given as soon as it is written."""
+    for number in range(count):
+        file = folder / f"{split}-{number:05}-of-{count:05}.parquet"
+        write_parquet(table.select(shard(len(table), count, number, True)), file, None, write_page_index=True)
+        yield file
 
 
 def _as_text(value: Any) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 from feedline.datasets import export
 from feedline.datasets.cards import Card, describe_features, files_of
 from feedline.datasets.disk import count_shards, stored_bytes
-from feedline.datasets.selection import shard
 from feedline.datasets.splits import detect_splits
 from feedline.datasets.table import Table
 from feedline.storage import cache, hub
@@ -94,12 +93,9 @@ class Push:
         scratch, added = cache.Scratch(cache.cache_folder()), []
         for name, table in splits.items():
             wanted = self.num_shards.get(name) if isinstance(self.num_shards, Mapping) else self.num_shards
-            count = count_shards(table, self.max_shard_size, wanted)
-            for number in range(count):
-                file = scratch.path / f"{name}-{number:05}-of-{count:05}.parquet"
-                export.write_parquet(
-                    table.select(shard(len(table), count, number, True)), file, None, write_page_index=True
-                )
+            for file in export.write_shards(
+                table, scratch.path, name, count_shards(table, self.max_shard_size, wanted)
+            ):
                 added.append(huggingface_hub.CommitOperationAdd(f"{self.folder}/{file.name}", str(file)))
                 api.preupload_lfs_files(repo, added[-1:], create_pr=self.create_pr, **where)
                 if added[-1].path_or_fileobj == b"":  # It is uploaded, so the disk needs room for one shard only.

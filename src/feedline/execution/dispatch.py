@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from feedline.core import timing
 from feedline.core.stream import run_inline
 from feedline.execution.executor import UNSENDABLE, Outcome
 from feedline.execution.prefetch import Prefetcher
@@ -15,7 +16,10 @@ _MISSES = 3  # After this many results in a row that could not be sent back, a s
 
 
 class Dispatcher:
-    """A job is the number of one of `works`, which the workers have too, and its argument."""
+    """A job is the number of one of `works`, which the workers have too, and its argument.
+
+    The report of its outcome is the seconds that it took.
+    """
 
     def __init__(self, prefetcher: Prefetcher, works: Sequence[Callable[[Any], Any]], ahead: int) -> None:
         self._prefetcher, self._works, self._ahead = prefetcher, list(works), ahead
@@ -42,10 +46,11 @@ class Dispatcher:
             if not waiting:
                 break
             ticket, job, note = waiting.popleft()
-            value, fault, report = self._outcome(ticket)
+            value, fault, report = timing.stage(None, self._outcome, ticket)
             misses = misses + 1 if report == UNSENDABLE else 0
             if fault is not None and not misses:
                 raise fault
+            timing.spent_elsewhere(timing.name_of(work), 0 if misses else report)
             yield work(job) if misses else value, note
         if failure is not None:
             raise failure

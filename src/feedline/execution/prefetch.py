@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +31,12 @@ class _Lane:
     deaths: int = 0  # Since its last reply.
 
 
+@dataclass(slots=True)
+class Times:
+    waited: float = 0  # For replies, by the caller.
+    worked: float = 0  # By the workers.
+
+
 class Prefetcher:
     """`put` jobs while there is `room`. `get` gives their outcomes in the same order.
 
@@ -47,7 +54,7 @@ class Prefetcher:
         revive: Callable[[int, Any], Any],
         memory: int | None = None,
     ) -> None:
-        self._limit = memory
+        self._limit, self.times = memory, Times()
         self.executor, self._ahead, self._timeout = executor, ahead, timeout or None
         self._flexible, self._revive = flexible, revive
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
@@ -97,7 +104,7 @@ class Prefetcher:
         return number, job, note, lane.ready.popleft()
 
     def _receive(self, number: int, timeout: float | None) -> None:
-        lane = self._lanes[number]
+        lane, began = self._lanes[number], time.perf_counter()
         try:
             reply = self.executor.receive(number, timeout)
         except WorkerDiedError as death:
@@ -112,6 +119,8 @@ class Prefetcher:
             lane.running, lane.deaths = lane.running - len(reply.outcomes), 0
             lane.ready += reply.outcomes
             self._adapt(reply)
+            self.times.waited += time.perf_counter() - began
+            self.times.worked += reply.seconds
 
     def change_next(self, change: Callable[[Any], Any]) -> None:
         """Put the value that `get` will give next through `change` now, if it is ready."""

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from feedline.core import buffers
+from feedline.core import buffers, timing
 from feedline.core.batch import Batch, Column, Rows
 from feedline.core.errors import locate
 from feedline.core.keys import RandomKey
@@ -84,7 +84,8 @@ class Canvas:
     def _render(self, start: int, stop: int, out: NDArray[Any]) -> int:
         target = (buffers.address_of(out), *out.shape[1:])
         views, positions = self.views[start:stop], self.positions[start:stop]
-        return render(views, positions, self.seed, self.records, self.program.tone, target, self.cache)
+        arguments = views, positions, self.seed, self.records, self.program.tone, target, self.cache
+        return timing.stage("transforming images", render, *arguments)
 
     def _locate(self, error: Exception, number: int) -> Exception:
         return error if self.name is None else locate(error, self.name(number))
@@ -141,7 +142,7 @@ class Canvas:
             first, size = 0, STAGING_BYTES
             while first < len(spans):
                 staging = buffers.empty((size,), np.uint8)
-                count, needed = decoder(first, staging)
+                count, needed = timing.stage("decoding", decoder, first, staging)
                 self.paint(start + first, start + first + count)
                 first, size = first + count, max(needed, STAGING_BYTES)
                 del staging
@@ -149,7 +150,9 @@ class Canvas:
                 return
         for number in np.flatnonzero(spans[:, 0]).tolist():
             try:
-                pixels = to_pixels(open_image(ctypes.string_at(*spans[number].tolist()), exif))
+                pixels = to_pixels(
+                    timing.stage("decoding", open_image, ctypes.string_at(*spans[number].tolist()), exif)
+                )
             except Exception as error:
                 raise self._locate(error, start + number)
             self.paint_pixels(start + number, pixels)

@@ -98,6 +98,7 @@ class Shelf:
 
     def __init__(self, destination: Destination, length: int) -> None:
         self._destination, self._views = destination, np.zeros(length, ops.VIEW)
+        self.hits = self.misses = 0
         self._blobs: list[torch.Tensor] = []
         self._lock = threading.Lock()
         weakref.finalize(self, lambda blobs: destination.release(sum(map(len, blobs))), self._blobs)
@@ -106,7 +107,9 @@ class Shelf:
         """One that is not there, or has changed, has no address."""
         with self._lock:
             views = self._views[indices]
-        views["address"] *= views["stamp"] == stamps
+            views["address"] *= views["stamp"] == stamps
+            found = int(np.count_nonzero(views["address"]))
+            self.hits, self.misses = self.hits + found, self.misses + len(views) - found
         return views
 
     def keep(self, indices: Indices, stamps: Indices, views: Views, blob: torch.Tensor) -> None:

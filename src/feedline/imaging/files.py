@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.core import buffers
+from feedline.core import buffers, timing
 from feedline.core.batch import Batch, Indices, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Planning, Traits
@@ -47,7 +47,8 @@ def all_grey(paths: PathList) -> bool:
 def paint_files(canvas: Canvas, paths: PathList, indices: Indices, start: int, stop: int, exif: bool) -> None:
     staging, spans = buffers.empty((STAGING_BYTES,), np.uint8), np.empty((stop - start, 2), np.int64)
     while start < stop:
-        count = files.read_files(paths.names, paths.starts, indices[start:stop], staging, spans) if files.NATIVE else 0
+        wanted = paths.names, paths.starts, indices[start:stop], staging, spans
+        count = timing.stage("reading files", files.read_files, *wanted) if files.NATIVE else 0
         if count == 0:  # The file is larger than the staging buffer, or Python has an error to raise.
             data, count = np.frombuffer(Path(paths[int(indices[start])]).read_bytes(), np.uint8), 1
             spans[0] = buffers.address_of(data), len(data)

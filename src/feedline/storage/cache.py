@@ -14,6 +14,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+ENTRY = "entry.json"  # It describes an entry, and its time is that of the last use.
 _ABANDONED_SECONDS = 7 * 24 * 3600
 
 

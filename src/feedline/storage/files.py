@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from feedline.storage.limits import read_whole
 from feedline.storage.remote import Remote, RemoteFile
 
 IMAGES = frozenset({".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"})
@@ -104,4 +105,4 @@ class DataFile:
         with self.open() as file:
             if isinstance(file, RemoteFile) and self.remote is not None:
                 return file.fetch(0, self.remote.size if size is None else size)
-            return file.read() if size is None else file.read(size)
+            return file.read(size) if size is not None else file.read() if self.seeks else read_whole(file, self)

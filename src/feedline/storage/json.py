@@ -18,6 +18,7 @@ from pyarrow import compute as pc
 from pyarrow import json as arrow_json
 
 from feedline.storage.files import DataFile
+from feedline.storage.limits import whole
 from feedline.storage.text import Mark, line_blocks, numbered
 from feedline.storage.types import array_of, leaves, map_leaves
 
@@ -74,7 +75,8 @@ class JsonReader:
         first = list(itertools.islice(blocks, 1))
         opening = re.match(rb"\s*([^\r\n]*)", first[0][0] if first else b"")[1].strip()  # type: ignore[index]
         if not rows and (self.field is not None or not (opening.startswith(b"{") and opening.endswith(b"}"))):
-            yield from numbered(self._document(b"".join(block for block, _ in [*first, *blocks]), file), start)
+            document = whole((block for block, _ in itertools.chain(first, blocks)), f"The JSON document {file}")
+            yield from numbered(self._document(document, file), start)
             return
         names, strings = list[str](), pa.schema([])
         for block, place in itertools.chain(first, blocks):

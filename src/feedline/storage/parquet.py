@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import parquet as pq
 
 from feedline.storage.files import DataFile
+from feedline.storage.limits import check_size, read_whole
 from feedline.storage.remote import RemoteFile
 
 _BLOCK_BYTES = 32 << 20
@@ -23,7 +24,7 @@ _GAP_BYTES = 8 << 10  # Ranges this close are fetched as one.
 def read_footer(file: DataFile) -> pq.FileMetaData:
     with file.open() as stream:
         if not isinstance(stream, RemoteFile) or file.remote is None:
-            return pq.read_metadata(stream if file.seeks else pa.BufferReader(stream.read()))
+            return pq.read_metadata(stream if file.seeks else pa.BufferReader(read_whole(stream, file)))
         size = file.remote.size
         tail = stream.fetch(max(size - _FOOTER_BYTES, 0), size)
         length = int.from_bytes(tail[-8:-4], "little") + 8 if tail.endswith(b"PAR1") else 0
@@ -105,6 +106,8 @@ class ParquetReader:
 
     def group(self, file: DataFile, footer: pq.FileMetaData, number: int) -> pa.Table:
         """One row group of a file that seeks."""
+        if self.columns is None:
+            check_size(footer.row_group(number).total_byte_size, f"Row group {number} of {file}")
         with file.open() as stream:
             table = self._open(stream, file, footer, number).read_row_group(number, self._wanted, use_threads=False)
         if self.columns is not None and set(self.columns) - set(table.column_names):

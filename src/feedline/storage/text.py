@@ -15,10 +15,10 @@ import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.storage.files import DataFile
+from feedline.storage.limits import LONGEST_LINE, check_size
 
 SAMPLE_BYTES = 1 << 20
 BLOCK_BYTES = 4 << 20
-LONGEST_LINE = 1 << 30
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
@@ -68,8 +68,7 @@ def line_blocks(file: DataFile, start: Mark) -> Iterator[tuple[bytes, Mark]]:
             yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
             offset, lines = offset + len(block), lines + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
         pieces.append(data[end:])
-        if sum(map(len, pieces)) > LONGEST_LINE:
-            raise ValueError(f"{file} has a line of more than {LONGEST_LINE >> 20} MB.")
+        check_size(sum(map(len, pieces)), f"Line {lines + 1} of {file}", LONGEST_LINE)
     if block := b"".join(pieces):
         yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
 
@@ -99,11 +98,16 @@ class TextReader:
         return pa.table({"text": pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values})
 
     def _passages(self, file: DataFile) -> Iterator[pa.Table]:
-        held = ""
+        held, size = list[str](), 0
         for text, _ in self._texts(file, Mark(self.encoding)):
-            *paragraphs, held = (held + text).split("\n\n") if self.sample_by == "paragraph" else [held + text]
-            yield pa.table({"text": pa.array([part for part in paragraphs if part], pa.string())})
-        yield pa.table({"text": pa.array([held] if held or self.sample_by == "document" else [], pa.string())})
+            held.append(text)
+            check_size(size := size + len(text), f"A {self.sample_by} of {file}")
+            if self.sample_by == "paragraph" and "\n\n" in "".join(part[-1:] for part in held[-2:-1]) + text:
+                *paragraphs, rest = "".join(held).split("\n\n")
+                held, size = [rest], len(rest)
+                yield pa.table({"text": pa.array([part for part in paragraphs if part], pa.string())})
+        last = ["".join(held)] if size or self.sample_by == "document" else []
+        yield pa.table({"text": pa.array(last, pa.string())})
 
     def resume(self, file: DataFile, start: Any) -> Iterator[tuple[pa.Table, Any]]:
         if self.sample_by in ("paragraph", "document"):

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from feedline.storage.files import AUDIO, IMAGES, DataFile
 from feedline.storage.folders import is_litter
+from feedline.storage.limits import check_size
 from feedline.storage.types import array_of
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 1000
@@ -63,6 +64,7 @@ def _samples(file: DataFile, start: int) -> Iterator[tuple[int, str, dict[str, b
                     sample = start + member.offset, key, {}
                 if extension.lower() in sample[2]:
                     raise ValueError(f"{file} has {member.name} twice in a row.")
+                check_size(member.size + sum(map(len, sample[2].values())), f"The sample {key} of {file}")
                 sample[2][extension.lower()] = source.read(member.size)
         except tarfile.TarError as error:
             raise ValueError(f"{file} is cut short or is not a tar file: {error}") from None

@@ -61,7 +61,7 @@ class Seeded:
     """A job is a chunk, the number of its first row, and the key to draw from, or None for no seeding."""
 
     def __init__(self, function: Any) -> None:
-        self.function = function
+        self.function, self.stage = function, function.name
 
     def __call__(self, job: tuple[Any, int, int | None]) -> Any:
         chunk, index, key = job

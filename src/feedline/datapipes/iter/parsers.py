@@ -17,9 +17,9 @@ from feedline.datapipes._pipe import Setting
 from feedline.datapipes._stage import Op, mapping, then
 from feedline.datapipes._steps import Expand
 from feedline.datapipes.iter.base import IterDataPipe
+from feedline.storage import limits
 from feedline.storage.csv_layout import sniff
 from feedline.storage.remote import redact
-from feedline.storage.text import LONGEST_LINE
 from feedline.streams.plan import Plan
 
 _SAMPLE_LINES = 50
@@ -38,7 +38,7 @@ def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
     name, stream = name_and_stream(item, "read_from_stream")
     with reading(name, stream) as file:
         try:
-            while piece := file.read(-1 if size is None else size):
+            while piece := file.read(size) if size else limits.read_whole(file, redact(name)):
                 yield name, piece
         except UnicodeDecodeError as error:
             raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
@@ -79,7 +79,7 @@ class LineReader(IterDataPipe[Any]):
             ends = ("\r\n" if text or self.decode else b"\r\n") if self.strip_newline else None
             skipped, with_path = self.skip_lines, self.return_path
             try:
-                for number, line in enumerate(lines, 1):
+                for number, line in enumerate(limits.lines(lines, redact(name)), 1):
                     if number > skipped:
                         line = line.rstrip(ends) if ends else line
                         yield (name, line) if with_path else line
@@ -119,7 +119,7 @@ class _CsvRows:
             layout = sniff("".join(table).encode(errors="replace"), self._name, "utf-8", stated)
             options = {"delimiter": layout.separator, "skipinitialspace": layout.padded and self._header, **options}
             self._skip += layout.lines_above if self._header else 0
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_LINE))
         self._reader = csv.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -161,7 +161,8 @@ class CSVParser(IterDataPipe[Any]):
     def _rows(self, item: Any) -> Iterator[Any]:
         name, stream = name_and_stream(item, "parse_csv")
         with reading(name, stream) as file:
-            rows = self._shaped(file if _is_text(file) else as_text(file, name, self.encoding, self.errors, ""), name)
+            text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, "")
+            rows = self._shaped(limits.lines(text, redact(name)), name)
             yield from zip(itertools.repeat(name), rows) if self.return_path else rows
 
     def _plan(self, setting: Setting) -> Plan:
@@ -194,7 +195,7 @@ def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
     name, stream = name_and_stream(item, "parse_json_files")
     with reading(name, stream) as file:
         try:
-            return name, json.loads(file.read(), **options)
+            return name, json.loads(limits.read_whole(file, redact(name)), **options)
         except UnicodeDecodeError as error:
             raise _undecodable(error, name, 0) from None
         except json.JSONDecodeError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from feedline.core import html
 from feedline.core.batch import Batch, Column, Indices, Record, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Planning, Traits, behaves_as, take_outside_loader
@@ -79,6 +81,19 @@ class VisionDataset(Dataset[tuple[Any, Any]]):
         for title, transform in (("Transform", self.transform), ("Target transform", self.target_transform)):
             lines += [] if transform is None else f"{title}: {transform}".splitlines()
         return "\n    ".join(lines)
+
+    def _repr_html_(self) -> str:
+        """The images as they are stored, from all through the dataset."""
+        plain, classes, step = copy.copy(self), getattr(self, "classes", None), max(len(self) // html.ROWS, 1)
+        plain.transform = plain.target_transform = None
+
+        def row(number: int) -> dict[str, Any]:
+            image, label = plain[number * step][:2]
+            named = classes and isinstance(label, int) and label in range(len(classes))
+            return {"index": number * step, "image": image, "label": f"{label} ({classes[label]})" if named else label}  # type: ignore[index]
+
+        title = f"{type(self).__name__} of {len(self):,} images in {self.root}"
+        return html.table(title, dict.fromkeys(("index", "image", "label"), ""), len(self), row)
 
 
 class FileDataset(VisionDataset):

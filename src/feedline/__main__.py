@@ -1,0 +1,3 @@
+from feedline.cli import app
+
+app(prog_name="feedline")

@@ -1,0 +1,111 @@
+"""`check`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from pyarrow import compute as pc
+
+from feedline.cli.report import Report
+from feedline.cli.sources import label_columns, open_splits
+from feedline.core.errors import describe
+from feedline.core.host import cores_here
+from feedline.datasets import Dataset
+from feedline.datasets.formatting import is_media
+from feedline.datasets.progress import progress_bar
+from feedline.execution.read_ahead import map_ahead
+
+_ROWS, _SHOWN = 32, 20
+
+
+def _feed(state: Any, value: Any) -> None:
+    """Decoded values count, so a copy with other metadata is still a copy."""
+    if isinstance(value, list | dict):
+        for inner in value if isinstance(value, list) else [v for key, v in value.items() if key != "path"]:
+            _feed(state, inner)
+    elif value is not None:
+        state.update(repr(getattr(value, "size", "")).encode())
+        state.update(value.tobytes() if hasattr(value, "tobytes") else repr(value).encode())
+
+
+def _decode(media: Dataset, rows: range) -> list[bytes | Exception | None]:
+    results: list[bytes | Exception | None] = []
+    for index in rows:
+        try:
+            _feed(state := hashlib.blake2b(digest_size=16), row := media[index])
+            results.append(state.digest() if any(cell is not None for cell in row.values()) else None)
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _digests(dataset: Dataset) -> Iterator[bytes | Exception | None]:
+    """Of each row's images and sounds if it has such, and else of the whole row."""
+    media = [name for name, feature in dataset.features.items() if is_media(feature)]
+    if not media:
+        return (hashlib.blake2b(repr(row).encode(), digest_size=16).digest() for row in dataset)
+    spans = (range(start, min(start + _ROWS, len(dataset))) for start in range(0, len(dataset), _ROWS))
+    decoded = map_ahead(functools.partial(_decode, dataset.select_columns(media)), spans, cores_here())
+    return (result for results in decoded for result in results)
+
+
+def _place(splits: dict[str, Dataset], split: str, row: int) -> dict[str, Any]:
+    cells = splits[split].select([row]).to_list()[0].values()
+    paths = [cell["path"] for cell in cells if isinstance(cell, dict) and cell.get("path")]
+    return {"split": split, "row": row, "path": paths[0] if paths else None}
+
+
+def _named(place: dict[str, Any]) -> str:
+    return place["path"] or f"{place['split']} row {place['row']}"
+
+
+def _balance(dataset: Dataset, column: str) -> dict[str, int]:
+    names = getattr(dataset.features[column], "names", [])
+    counts = Counter(dict.fromkeys(names, 0))
+    for entry in pc.value_counts(dataset.select_columns(column).data[0]).to_pylist():
+        counts[names[entry["values"]] if names and entry["values"] in range(len(names)) else str(entry["values"])] = (
+            entry["counts"]
+        )
+    return dict(counts.most_common())
+
+
+def _some(title: str, lines: list[str]) -> list[str]:
+    more = [f"  and {len(lines) - _SHOWN:,} more, which --json lists"] * (len(lines) > _SHOWN)
+    return [f"{title}: {len(lines):,}", *(f"  {line}" for line in lines[:_SHOWN]), *more]
+
+
+def _spread(counts: dict[str, int]) -> str:
+    shown = [f"{name} {count:,}" for name, count in counts.items()]
+    if len(shown) <= _SHOWN:
+        return ", ".join(shown)
+    ends = ", ".join([*shown[:3], "…", *shown[-3:]])
+    return f"{len(shown):,} classes, median {np.median(list(counts.values())):,.0f}: {ends}"
+
+
+def check(source: str, split: str | None, config: str | None) -> Report:
+    splits = open_splits(source, split, config)
+    bad, duplicates, seen = [], [], dict[bytes, tuple[str, int]]()
+    for name, dataset in splits.items():
+        with progress_bar(f"Checking {name}", len(dataset)) as bar:
+            for row, result in enumerate(_digests(dataset)):
+                if isinstance(result, Exception):
+                    bad.append(_place(splits, name, row) | {"error": describe(result)})
+                elif result is not None and (first := seen.setdefault(result, (name, row)))[0] != name:
+                    duplicates.append([_place(splits, *first), _place(splits, name, row)])
+                bar.update()
+    classes = {name: {c: _balance(d, c) for c in label_columns(d.features)} for name, d in splits.items()}
+    lines = [f"{name}: {len(dataset):,} rows" for name, dataset in splits.items()]
+    lines += _some("Bad rows", [f"{_named(entry)}: {entry['error']}" for entry in bad])
+    lines += _some("Duplicates across splits", [" = ".join(map(_named, pair)) for pair in duplicates])
+    lines += [
+        f"{column} in {name}: {_spread(counts)}"
+        for name, columns in classes.items()
+        for column, counts in columns.items()
+    ]
+    rows = {name: len(dataset) for name, dataset in splits.items()}
+    return Report({"rows": rows, "bad": bad, "duplicates": duplicates, "classes": classes}, lines)

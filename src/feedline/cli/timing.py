@@ -1,0 +1,99 @@
+"""`bench`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.utils.data as stock
+from tqdm.auto import tqdm
+
+from feedline.cli.report import Report
+from feedline.cli.sources import columns_of, label_columns, main_split, open_splits
+from feedline.core.host import cores_here
+from feedline.data import DataLoader
+from feedline.datasets import Dataset, Image
+
+_NEARLY = 0.95  # The fewest workers that reach this share of the best rate are suggested.
+
+
+class _OneByOne(stock.Dataset[Any]):
+    """The data as a hand-written dataset gives it."""
+
+    def __init__(self, rows: Dataset, column: str | None = None, transform: Any = None) -> None:
+        self.rows, self.column, self.transform = rows, column, transform
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        row = self.rows[index]
+        return row if self.column is None else row | {self.column: self.transform(row[self.column].convert("RGB"))}
+
+
+def _augmentation(transforms: Any, size: int) -> Any:
+    steps = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.ToTensor()
+    return transforms.Compose([*steps, transforms.Normalize([0.5], [0.5])])
+
+
+def _contenders(dataset: Dataset, batch_size: int, size: int) -> tuple[str, Any, Any, Any]:
+    """What is done, our dataset, torch's, and the collate_fn."""
+    if images := columns_of(dataset.features, Image)[:1]:
+        from feedline.vision import transforms
+
+        rows = dataset.select_columns(images + label_columns(dataset.features))
+        home = "torchvision" if importlib.util.find_spec("torchvision") else "feedline.vision"
+        theirs = _OneByOne(rows, images[0], _augmentation(importlib.import_module(f"{home}.transforms"), size))
+        work = (
+            f"decode, random crop to {size}, flip and normalise, with no cache; torch's loader runs {home}'s transforms"
+        )
+        return work, rows.with_transform({images[0]: _augmentation(transforms, size)}), theirs, None
+    tensors = dataset.with_format("torch")
+    try:
+        next(iter(DataLoader(tensors, min(16 * batch_size, 1024), shuffle=True)))
+    except (RuntimeError, TypeError, ValueError):
+        return "rows as Python objects, since they do not stack", dataset, _OneByOne(dataset), list
+    return "rows as tensors; torch's loader asks for them one by one", tensors, _OneByOne(tensors), None
+
+
+def _sizes(loader: Any) -> Iterator[int]:
+    while True:
+        for step, _ in enumerate(loader):
+            yield min(loader.batch_size, len(loader.dataset) - step * loader.batch_size)
+
+
+def _rate(loader: Any, seconds: float) -> float:
+    """Samples a second, over as many epochs as it takes, after each worker's first batch."""
+    sizes = _sizes(loader)
+    sum(itertools.islice(sizes, max(loader.num_workers, 1)))
+    began, samples = time.perf_counter(), next(sizes)
+    while (spent := time.perf_counter() - began) < seconds:
+        samples += next(sizes)
+    return samples / spent
+
+
+def bench(source: str, split: str | None, config: str | None, batch_size: int, size: int, seconds: float) -> Report:
+    dataset, cores = main_split(open_splits(source, split, config)), cores_here()
+    if len(dataset) == 0:
+        raise ValueError("There are no rows to load.")
+    work, ours, theirs, collate_fn = _contenders(dataset, batch_size, size)
+    rates = []
+    for workers in tqdm(
+        sorted({0, cores, *(1 << n for n in range(1, cores.bit_length()))}), "Timing", leave=False, disable=None
+    ):
+        shared = {"shuffle": True, "num_workers": workers, "collate_fn": collate_fn, "persistent_workers": workers > 0}
+        peer = _rate(stock.DataLoader(theirs, batch_size, **shared), seconds)
+        own = _rate(DataLoader(ours, batch_size, cache=False, **shared), seconds)
+        rates.append({"workers": workers, "torch": round(peer, 1), "feedline": round(own, 1)})
+    best, best_peer = (max(rate[name] for rate in rates) for name in ("feedline", "torch"))
+    suggested = next(rate["workers"] for rate in rates if rate["feedline"] >= _NEARLY * best)
+    lines = [f"Shuffled batches of {batch_size}: {work}.", f"{'workers':>7} {'torch':>12} {'feedline':>12}  samples/s"]
+    lines += [f"{rate['workers']:7} {rate['torch']:12,.0f} {rate['feedline']:12,.0f}" for rate in rates]
+    lines.append(f"At their best, feedline is {best / best_peer:.1f} times as fast. Use num_workers={suggested}.")
+    return Report(
+        {"work": work, "rates": rates, "ratio": round(best / best_peer, 2), "suggested_workers": suggested}, lines
+    )

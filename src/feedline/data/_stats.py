@@ -1,0 +1,111 @@
+"""What a pass has cost, and what to do about it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from feedline.core.host import cores_here
+from feedline.core.timing import Stages
+from feedline.execution.prefetch import Times
+
+_NEGLIGIBLE = 0.05
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Of the running epoch, or else the last. `stages` are seconds of work, added up over the workers.
+
+    A pipe is collated in its workers, so its short last batch counts as a full one.
+    """
+
+    samples: int
+    batches: int
+    seconds: float
+    samples_per_second: float
+    first_batch_seconds: float
+    waiting_share: float
+    stages: dict[str, float]
+    cache_hits: int
+    cache_misses: int
+    verdict: str
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.samples:,} samples in {self.batches:,} batches and {self.seconds:.2f} s: "
+            f"{self.samples_per_second:,.0f} a second",
+            f"waiting for data: {self.waiting_share:.0%} of the time; first batch: {self.first_batch_seconds:.2f} s",
+            *(f"  {name}: {seconds:.3f} s" for name, seconds in self.stages.items()),
+        ]
+        if self.cache_hits or self.cache_misses:
+            lines.append(f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses")
+        return "\n".join([*lines, self.verdict])
+
+
+def _counters(planning: Any) -> tuple[int, int]:
+    """A miss on the device goes on to the host's cache, so the misses are the host's if it has one."""
+    shelves = [shelf for _, shelf in planning.shelves.values()]
+    hits, misses = sum(shelf.hits for shelf in shelves), sum(shelf.misses for shelf in shelves)
+    if planning.arena is None:
+        return hits, misses
+    host_hits, host_misses = planning.arena.hits_and_misses
+    return hits + host_hits, max(host_misses, misses - host_hits)
+
+
+class Tally:
+    """Time is taken only where the training thread has to wait, which is once for a whole task of quick batches."""
+
+    def __init__(self, planning: Any) -> None:
+        self._began, self._ended = perf_counter(), 0.0
+        self._planning, self._counted = planning, _counters(planning)
+        self.first = 0.0
+        self.waited = 0.0  # For batches that the training thread makes itself.
+        self.workers = Times()
+        self.shares: Any = Counter()  # The stages of some batches, which stand for all.
+        self.stages = Stages()  # Those that are always timed, on the training thread.
+
+    def begun(self, counts: Callable[[], tuple[int, int]]) -> None:
+        self._counts, self._before = counts, counts()
+        self.stages.here = self.stages.seconds["starting"] = self.spent()
+
+    def spent(self) -> float:
+        return (self._ended or perf_counter()) - self._began
+
+    def stop(self) -> None:
+        self._ended = self._ended or perf_counter()
+
+    def _stages(self) -> dict[str, float]:
+        stages: Any = Counter({name: seconds for name, seconds in self.stages.seconds.items() if name})
+        if None not in self.stages.seconds:  # Else the workers' time is among them.
+            seconds, total = self.workers.worked + self.waited, self.shares.total()
+            stages += {name: part * seconds / total for name, part in self.shares.items()} or {"loading": seconds}
+        return dict(stages.most_common())
+
+    def stats(self, loader: Any, engine: Any, slow_paths: list[str]) -> Stats:
+        seconds, stages = self.spent(), self._stages()
+        batches, samples = (now - before for now, before in zip(self._counts(), self._before, strict=True))
+        waited = self.waited + self.stages.here + (0 if None in self.stages.seconds else self.workers.waited)
+        share = min(waited / seconds, 1)
+        counted = self._counted if engine.planning is self._planning else (0, 0)
+        hits, misses = (now - before for now, before in zip(_counters(engine.planning), counted, strict=True))
+        arena, cores, workers = engine.planning.arena, cores_here(), loader.num_workers
+        if share < _NEGLIGIBLE:
+            verdict = "The training step is the bottleneck: the loader keeps up."
+        elif self.first > waited / 2 and batches > 1:
+            verdict = "Most of the wait was for the first batch."
+            if slow_paths and workers and not loader.persistent_workers:
+                verdict += " persistent_workers=True saves starting the workers in each epoch."
+        else:
+            advice = slow_paths[:1]
+            advice += [f"Raise num_workers towards the {cores} cores."] if workers < cores else []
+            advice += (
+                ["The cache is full: a larger cache= would save decoding."] if misses and arena and arena.full else []
+            )
+            advice = advice or ['Every core has a worker. More need other machines, as with executor="ray".']
+            verdict = " ".join(
+                [f"The loader is the bottleneck, and most of all {next(iter(stages), 'reading')}.", *advice]
+            )
+        return Stats(samples, batches, seconds, samples / seconds, self.first, share, stages, hits, misses, verdict)

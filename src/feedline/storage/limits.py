@@ -1,0 +1,44 @@
+"""How much of a file may be held at once. A few compressed kilobytes can unpack to any size."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from feedline.core.host import available_memory
+
+LONGEST_LINE = 1 << 30
+_LARGEST_WHOLE = 16 << 30
+_PIECE = 16 << 20  # Up to this, no one needs to ask how much memory there is.
+
+
+def check_size(size: int, what: object, most: int = _LARGEST_WHOLE) -> None:
+    """The limit is `most`, or a quarter of the available memory if that is less."""
+    if size > _PIECE and size > (limit := min(most, available_memory() // 4)):
+        raise ValueError(f"{what} has more than {limit >> 20:,} MB, which is the most that is held in memory at once.")
+
+
+def whole(pieces: Iterable[Any], what: object, empty: Any = b"") -> Any:
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        check_size(size, what)
+    return (held[0][:0] if held else empty).join(held)
+
+
+def read_whole(file: Any, what: object) -> Any:
+    nothing = file.read(0)
+    return whole(iter(functools.partial(file.read, _PIECE), nothing), what, nothing)
+
+
+def lines(file: Any, name: object) -> Iterator[Any]:
+    while line := file.readline(_PIECE):
+        if len(line) == _PIECE:
+            pieces = [line]
+            while len(pieces[-1]) == _PIECE and pieces[-1][-1:] not in ("\n", b"\n", "\r"):
+                check_size(_PIECE * len(pieces), f"A line of {name}", LONGEST_LINE)
+                pieces.append(file.readline(_PIECE))
+            line = line[:0].join(pieces)
+        yield line

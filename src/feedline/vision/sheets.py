@@ -1,0 +1,120 @@
+"""A batch as a contact sheet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from feedline.imaging.steps import NORMALIZE, flatten, read
+from feedline.kernels.decode import to_pixels
+
+_TILE, _GAP, _CAPTION = 128, 6, 18
+# Means and standard deviations that are in wide use: none, the range -1 to 1, ImageNet, CLIP, MNIST and CIFAR-10.
+_USUAL = [
+    ((0,), (1,)),
+    ((0,), (1 / 255,)),
+    ((0.5,), (0.5,)),
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    ((0.1307,), (0.3081,)),
+    ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
+]
+
+
+def _are_images(field: Any) -> bool:
+    first = field[0] if isinstance(field, Sequence | torch.Tensor | np.ndarray) and len(field) else None
+    return isinstance(first, Image.Image) or (isinstance(first, torch.Tensor | np.ndarray) and first.ndim in (2, 3))
+
+
+def _images_and_labels(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        fields = sorted(batch, key=lambda name: not str(name).startswith(("label", "target", "class")))
+        batch = [batch[name] for name in fields]
+    is_record = isinstance(batch, list | tuple) and not (_are_images(batch) and all(map(_is_image, batch)))
+    fields = list(batch) if is_record else [batch]
+    images = next(filter(_are_images, fields), None)
+    if images is None:
+        raise TypeError("show takes a batch of images, alone or in a tuple or dict with their labels.")
+    return images, next((f for f in fields if f is not images and np.ndim(f[0]) == 0), None)
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) in (2, 3)
+
+
+def _planes(image: Any) -> np.ndarray:
+    if isinstance(image, Image.Image):
+        return to_pixels(image)
+    if isinstance(image, torch.Tensor):
+        image = (image.detach().float() if image.is_floating_point() else image).cpu().numpy()
+    planes = image[None] if image.ndim == 2 else image if len(image) in (1, 3, 4) else image.transpose(2, 0, 1)
+    return planes[:3] if len(planes) >= 3 else planes[:1]
+
+
+def _levels(planes: np.ndarray, mean: Any, std: Any) -> np.ndarray:
+    return 255 * (planes * np.reshape(std, (-1, 1, 1)) + np.reshape(mean, (-1, 1, 1)))
+
+
+def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
+    """The transform's. Else a usual one under which the values are whole levels. Else one that spans their range."""
+    steps = [step for each in flatten(transform) for step in read(each) or () if step.op == NORMALIZE]
+    if len(steps) == 1:
+        return steps[0].fill, steps[0].noise
+    values = np.concatenate([np.nan_to_num(image).reshape(len(image), -1, 1) for image in images], 1)
+    for mean, std in _USUAL:
+        levels = _levels(values, mean, std) if len(mean) in (1, len(values)) else np.array(-9)
+        if levels.min() > -0.1 and levels.max() < 255.1 and np.median(np.abs(levels - levels.round())) < 0.01:
+            return mean, std
+    low, high = values.min((1, 2)), values.max((1, 2))
+    span = np.maximum(high - low, 1e-12)
+    return ((0,), (1,)) if low.min() >= 0 and high.max() <= 1 else (-low / span, 1 / span)
+
+
+def _described(dataset: Any) -> tuple[Any, Any]:
+    """Its transform and its class names, through loaders and subsets."""
+    while not hasattr(dataset, "transform") and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    named = (
+        feature.names for feature in (getattr(dataset, "features", None) or {}).values() if hasattr(feature, "names")
+    )
+    return getattr(dataset, "transform", None), getattr(dataset, "classes", None) or next(named, None)
+
+
+def _tile(planes: np.ndarray) -> Image.Image:
+    image = Image.fromarray(np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0).copy())
+    enlarges = max(image.size) < _TILE  # Then each pixel is shown as it is.
+    return ImageOps.contain(image, (_TILE, _TILE), Image.Resampling.NEAREST if enlarges else Image.Resampling.LANCZOS)
+
+
+def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) -> Image.Image:
+    """The first `limit` images of a batch with their labels, as a picture that a notebook displays.
+
+    Normalisation is undone. The `dataset`, or its loader, gives the class names and the exact normalisation.
+
+    >>> show(next(iter(loader)), loader).save("batch.png")
+    """
+    if columns < 1 or limit < 1:
+        raise ValueError(f"columns and limit must be at least 1, not {columns} and {limit}.")
+    (images, labels), (transform, classes) = _images_and_labels(batch), _described(dataset)
+    arrays = [_planes(image) for image in images[:limit]]
+    if arrays[0].dtype != np.uint8:
+        tone = _normalisation(arrays, transform)
+        arrays = [np.nan_to_num(_levels(planes, *tone)).round().clip(0, 255).astype(np.uint8) for planes in arrays]
+    columns, across, down = min(columns, len(arrays)), _TILE + _GAP, _TILE + _GAP + _CAPTION * (labels is not None)
+    sheet = Image.new("RGB", (columns * across + _GAP, math.ceil(len(arrays) / columns) * down + _GAP), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for number, tile in enumerate(map(_tile, arrays)):
+        left, top = _GAP + number % columns * across, _GAP + number // columns * down
+        sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + _TILE - tile.height))
+        if labels is not None:
+            label = labels[number].item() if hasattr(labels[number], "item") else labels[number]
+            text = " ".join(str(classes[label] if classes and label in range(len(classes)) else label).split())[:40]
+            while draw.textlength(text, font) > _TILE:
+                text = f"{text[:-2]}…"
+            draw.text((left + _TILE // 2, top + _TILE + 3), text, "black", font, anchor="ma")
+    return sheet
