@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import multiprocessing
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -12,6 +15,7 @@ from typing import Any
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 WORKER_SETTINGS = [{"num_workers": 0}, {"num_workers": CORES}, {"num_workers": CORES, "persistent_workers": True}]
+_ratios: dict[str, float] = {}
 
 
 @dataclass
@@ -70,16 +74,38 @@ def compare(title: str, samples: int, peers: list[Contender], ours: list[Contend
         print(f"| {name} | {rate:,.0f} | {ratios}{shown} |", flush=True)
 
 
-def compare_calls(title: str, libraries: dict[str, Any], calls: dict[str, Callable[[Any], Any]]) -> None:
-    """Print the best seconds of each `call(library)`. The first library is the peer, and the second is ours."""
-    print(f"\n### {title}\n\n| | " + " | ".join(f"{name}, s" for name in libraries) + " | Ratio |\n|---|--:|--:|--:|")
+def drain(items: Iterable[Any]) -> None:
+    collections.deque(items, 0)
+
+
+def _best(call: Callable[[], Any], patience: float) -> float:
+    """The least of up to 20 tries. A call that takes longer than `patience` is tried once."""
+    seconds: list[float] = []
+    while (len(seconds) < 2 and sum(seconds) < patience) or (sum(seconds) < patience / 10 and len(seconds) < 20):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def compare_calls(
+    title: str, libraries: dict[str, Any], calls: dict[str, Callable[[Any], Any]], patience: float = 1
+) -> None:
+    """Print the best time of each `call(library)`. The first library is the peer, and the second is ours."""
+    only = os.environ.get("ONLY", "")
+    if calls := {name: call for name, call in calls.items() if re.search(only, f"{title}: {name}")}:
+        heads = " | ".join(f"{name}, ms" for name in libraries)
+        print(f"\n### {title}\n\n| | {heads} | Ratio |\n|---|--:|--:|--:|")
     for name, call in calls.items():
-        best = []
-        for library in libraries.values():
-            seconds: list[float] = []
-            while len(seconds) < 2 or (sum(seconds) < 1 and len(seconds) < 5):
-                start = time.perf_counter()
-                call(library)
-                seconds.append(time.perf_counter() - start)
-            best.append(min(seconds))
-        print(f"| {name} | {best[0]:.3f} | {best[1]:.3f} | {best[0] / best[1]:.1f} |", flush=True)
+        peer, ours = (_best(functools.partial(call, library), patience) for library in libraries.values())
+        _ratios[f"{title}: {name} ({1000 * ours:,.2f} ms)"] = peer / ours
+        print(f"| {name} | {1000 * peer:,.2f} | {1000 * ours:,.2f} | {peer / ours:.2f} |", flush=True)
+
+
+def summary() -> None:
+    """Of all the calls that were compared, with those that lose by more than the noise."""
+    ratios = sorted(_ratios.values())
+    print(f"\n{len(ratios)} cases, median {statistics.median(ratios):.1f}; {sum(r >= 2 for r in ratios)} reach 2.")
+    for case in sorted(_ratios, key=_ratios.__getitem__):
+        if _ratios[case] < 0.9:
+            print(f"- {_ratios[case]:.2f} {case}")

@@ -2,7 +2,6 @@
 
 python benchmarks/pipes.py cheap            # map, filter, shuffle and batch on integers
 python benchmarks/pipes.py pngs FOLDER      # a CSV that lists MNIST's files: open, augment, batch 32, collate
-python benchmarks/pipes.py steps            # each step that torch has, alone
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ import sys
 import torch
 import torch.utils.data.datapipes.iter as stock
 import torchvision
-from harness import WORKER_SETTINGS, Contender, compare, compare_calls
+from harness import WORKER_SETTINGS, Contender, compare
 from PIL import Image
 
 import feedline
@@ -79,28 +78,5 @@ def pngs(folder):
     compare("MNIST's files through a pipe", 60_000, [peer], entries, epochs=3)
 
 
-def steps():
-    chains = {
-        "map": lambda p: p.map(operator.neg),
-        "filter": lambda p: p.filter(not_a_third),
-        "shuffle": lambda p: p.shuffle(),
-        "batch, unbatch": lambda p: p.batch(32).unbatch(),
-        "batch, collate": lambda p: p.batch(32).collate(),
-        "groupby": lambda p: p.groupby(not_a_third, group_size=8),
-        "fork, zip": lambda p: functools.reduce(lambda a, b: a.zip(b), p.fork(2)),
-        "demux, mux": lambda p: functools.reduce(
-            lambda a, b: a.mux(b), p.demux(2, functools.partial(operator.and_, 1))
-        ),
-        "concat": lambda p: p.concat(p),
-    }
-    for count in (100, 200_000):
-
-        def run(chain, pipes, count=count):
-            return [sum(1 for _ in chain(pipes.IterableWrapper(range(count)))) for _ in range(20_000 // count or 1)]
-
-        calls = {name: functools.partial(run, chain) for name, chain in chains.items()}
-        compare_calls(f"{count:,} integers", {"torch": stock, "feedline": ours}, calls)
-
-
 if __name__ == "__main__":
-    {"cheap": cheap, "pngs": pngs, "steps": steps}[sys.argv[1]](*sys.argv[2:])
+    {"cheap": cheap, "pngs": pngs}[sys.argv[1]](*sys.argv[2:])

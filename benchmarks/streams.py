@@ -10,36 +10,29 @@ import contextlib
 import io
 import itertools
 import multiprocessing
-import os
 import sys
 import tarfile
-import tempfile
 import time
 import tracemalloc
 from pathlib import Path
 
-SCRATCH = tempfile.TemporaryDirectory()
-os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HOME=SCRATCH.name, FEEDLINE_CACHE=SCRATCH.name)
-os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+import torchvision
+from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls
+from offline import ROOT, datasets
+from samples import records, tokens
+
+import feedline
+from feedline.core.stream import Context
+from feedline.streams.plan import Part, Shuffling
+from feedline.streams.source import CountedShards, Source
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from servers import FileServer
 
-import datasets  # noqa: E402
-import numpy as np  # noqa: E402
-import pyarrow.parquet as pq  # noqa: E402
-import torch  # noqa: E402
-import torchvision  # noqa: E402
-from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls  # noqa: E402
-from samples import records, tokens  # noqa: E402
-from servers import FileServer  # noqa: E402
-
-import feedline  # noqa: E402
-from feedline.core.stream import Context  # noqa: E402
-from feedline.streams.plan import Part, Shuffling  # noqa: E402
-from feedline.streams.source import CountedShards, Source  # noqa: E402
-
-ROOT, STOCK, SHARDS = Path(SCRATCH.name), torch.utils.data.DataLoader, 4
-datasets.disable_progress_bars()
-feedline.datasets.disable_progress_bars()
+STOCK, SHARDS = torch.utils.data.DataLoader, 4
 
 
 class Epochs:
@@ -200,7 +193,6 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--images", type=Path, help="a folder of JPEGs, without which `tar` is left out")
     arguments = parser.parse_args()
-    with SCRATCH:
-        for name in arguments.names:
-            if name != "tar" or arguments.images:
-                benchmarks[name](arguments)
+    for name in arguments.names:
+        if name != "tar" or arguments.images:
+            benchmarks[name](arguments)

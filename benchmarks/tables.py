@@ -7,42 +7,22 @@ from __future__ import annotations
 
 import argparse
 import io
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-SCRATCH = tempfile.TemporaryDirectory()
-os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HOME=SCRATCH.name, FEEDLINE_CACHE=SCRATCH.name)
+import numpy as np
+import pyarrow as pa
+import soundfile
+import torch
+import torchvision
+from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls
+from offline import LIBRARIES, ROOT, datasets, empty_folder, saved
+from samples import records, tokens
 
-import datasets  # noqa: E402
-import numpy as np  # noqa: E402
-import pyarrow as pa  # noqa: E402
-import soundfile  # noqa: E402
-import torch  # noqa: E402
-import torchvision  # noqa: E402
-from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls  # noqa: E402
-from samples import records, tokens  # noqa: E402
+import feedline
 
-import feedline  # noqa: E402
-
-ROOT, LIBRARIES, STOCK = Path(SCRATCH.name), {"datasets": datasets, "feedline": feedline.datasets}, torch.utils.data
-for library in LIBRARIES.values():
-    library.disable_progress_bars()
-
-
-def empty_folder():
-    """The same one each time, so that both libraries write to memory that the system has used before."""
-    shutil.rmtree(ROOT / "out", ignore_errors=True)
-    return str(ROOT / "out")
-
-
-def saved(name, table):
-    """In batches of 1,000 rows, as `datasets` writes them."""
-    feedline.datasets.Dataset(pa.Table.from_batches(table.to_batches(1000))).save_to_disk(ROOT / name)
-    return lambda library: library.load_from_disk(str(ROOT / name))
+STOCK = torch.utils.data
 
 
 def batches(args):
@@ -181,6 +161,5 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--images", type=Path, help="a folder of photos, for `media`")
     arguments = parser.parse_args()
-    with SCRATCH:
-        for name in arguments.names:
-            benchmarks[name](arguments)
+    for name in arguments.names:
+        benchmarks[name](arguments)
