@@ -17,7 +17,7 @@ from feedline.core.indexed import Indexed, Planning, Traits
 from feedline.core.quorum import Quorum
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data._fetch import Fetcher, Place, Skipped, is_default
-from feedline.data._orders import has_hooks
+from feedline.data._hooks import has_hooks
 from feedline.data._plan import plan
 from feedline.data._stats import Tally
 from feedline.data.padding import PadCollate

@@ -9,7 +9,8 @@ import torch.utils.data as stock
 
 from feedline.core.indexed import Traits
 from feedline.data._engine import Engine, Placement, is_pipe, is_stream, only_seeds, place_work
-from feedline.data._orders import Sampling, has_hooks
+from feedline.data._hooks import has_hooks
+from feedline.data._sampling import Sampling
 from feedline.data._steps import Share
 from feedline.data._stream_epoch import place_stream
 from feedline.streams.dealing import Deal

@@ -20,7 +20,7 @@ from feedline.core.errors import describe, locate
 from feedline.core.indexed import Indexed, Planning, as_indices
 from feedline.core.keys import RandomKey
 from feedline.core.torch_private import WorkerInfo, set_worker_info
-from feedline.data._orders import has_hooks, load_into
+from feedline.data._hooks import has_hooks, load_into
 from feedline.data._plan import plan
 from feedline.data._sources import Called
 from feedline.data.padding import PadCollate

@@ -21,7 +21,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import locate
 from feedline.core.torch_private import WorkerInfo, unwrap_pipe
 from feedline.data._fetch import Fetcher, seed_as_torch_does
-from feedline.data._orders import has_hooks, load_into
+from feedline.data._hooks import has_hooks, load_into
 from feedline.execution.executor import Outcome
 
 

@@ -13,9 +13,11 @@ from feedline.core.keys import derive
 from feedline.data._engine import place_work
 from feedline.data._epoch import Epoch
 from feedline.data._fetch import DeviceFetcher, Job, MapFetcher, Skipped
+from feedline.data._hooks import has_hooks
 from feedline.data._lanes import Checkpoint
-from feedline.data._orders import DrawnOrder, IteratedOrder, Order, Sampling, has_hooks
+from feedline.data._orders import DrawnOrder, IteratedOrder, Order
 from feedline.data._progress import Pass
+from feedline.data._sampling import Sampling
 from feedline.data._sources import Called
 from feedline.execution.executor import WorkerDiedError
 from feedline.execution.prefetch import RETRIES, Prefetcher

@@ -27,9 +27,9 @@ from feedline.data._fetch import Skipped
 from feedline.data._hosts import under_lightning
 from feedline.data._iterable_epoch import IterableEpoch
 from feedline.data._map_epoch import MapEpoch
-from feedline.data._orders import Sampling
 from feedline.data._plan import plan
 from feedline.data._progress import Progress, epoch_holders
+from feedline.data._sampling import Sampling
 from feedline.data._stats import Stats
 from feedline.data._stream_epoch import StreamEpoch
 from feedline.execution.device import usable_device

@@ -20,8 +20,8 @@ from feedline.core.torch_private import unwrap_pipe
 from feedline.data import DataLoader, DistributedSampler
 from feedline.data._engine import is_pipe, is_stream
 from feedline.data._hosts import hosted
-from feedline.data._orders import Sampling, iterates_as
 from feedline.data._progress import epoch_holders
+from feedline.data._sampling import Sampling, iterates_as
 from feedline.data.distributed import DealtSampler
 from feedline.streams.dealing import Dealing
 
