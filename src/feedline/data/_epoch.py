@@ -17,7 +17,7 @@ from feedline.core.torch_private import share_seed_between_ranks
 from feedline.data._engine import Engine, Placement, init_fn_of, is_pipe
 from feedline.data._fetch import DeviceFetcher, Fetcher
 from feedline.data._lanes import Checkpoint
-from feedline.data._progress import Pass, Progress, epoch_holders
+from feedline.data._progress import Pass, Progress, epoch_holders, nothing_carried
 from feedline.data._stats import Tally
 from feedline.execution.device import Mover
 from feedline.execution.executor import Outcome
@@ -153,7 +153,7 @@ class Epoch(ABC):
 
     def _first_delivery(self) -> None:
         self._delivered, self._tally.first = True, self._tally.first or self._tally.spent()
-        self._progress.loaded, self._progress.carried = None, {"sampler": None, "datasets": []}
+        self._progress.loaded, self._progress.carried = None, nothing_carried()
 
     def _end(self, others_go_on: bool = False) -> Any:
         """The pass has run out. A resumed one that had nothing left gives way to the next."""

@@ -1,4 +1,8 @@
-"""Where a loader is in its epochs. This is all that a state holds, and only delivering a batch moves it."""
+"""Where a loader is in its epochs. This is all that a state holds, and only delivering a batch moves it.
+
+A sampler or dataset with a `set_epoch` is a holder: it has an epoch number of its own. A loader must know who set that
+number, and cannot watch the calls. So it sets numbers of the two `int` subclasses below, and any other is the user's.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +28,27 @@ class _Moved(int):
 
     chosen: Any  # The last that the user or a state has set.
 
+    @classmethod
+    def to(cls, epoch: int, since: Any) -> _Moved:
+        moved = cls(epoch)
+        moved.chosen = _chosen(since)
+        return moved
+
 
 def _chosen(epoch: Any) -> Any:
     return epoch.chosen if type(epoch) is _Moved else epoch
 
 
-def _moved(epoch: int, since: Any) -> _Moved:
-    moved = _Moved(epoch)
-    moved.chosen = _chosen(since)
-    return moved
+def _epoch_of(holder: Any) -> Any:
+    return getattr(holder, "epoch", None)
+
+
+def _own_count(now: Any, noted: Any) -> Any:
+    """The epoch of a holder that is at `now`, for a loader that last found or left it at `noted`."""
+    if type(now) is not _Moved:
+        return now
+    chosen_since = now.chosen != _chosen(noted)
+    return now.chosen if chosen_since else noted
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -45,6 +61,10 @@ def epoch_holders(loader: Any) -> list[Any]:
     """The loader's samplers and dataset, where they have a `set_epoch`."""
     found = (*_samplers(loader), loader.dataset)
     return list({id(holder): holder for holder in found if hasattr(holder, "set_epoch")}.values())
+
+
+def nothing_carried() -> State:
+    return {"sampler": None, "datasets": []}
 
 
 def _numbers(epochs: list[Any]) -> list[int | None]:
@@ -112,23 +132,25 @@ class Progress:
         self._markers: list[bool] = []  # Which epoch holders kept their `_Restored`.
         self._noted: list[Any] = []  # The holders' epochs, as this loader last found or left them.
         self._told = False  # Whether `set_epoch` was called since the last pass began or a state was loaded.
-        self.carried: State = {
-            "sampler": None,
-            "datasets": [],
-        }  # What user objects take from one pass to the next.
+        self.carried = nothing_carried()  # What user objects take from one pass to the next.
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self.attempt, self._told = epoch, 0, True
 
     def note(self, holders: list[Any]) -> None:
-        self._noted = [getattr(holder, "epoch", None) for holder in holders]
+        self._noted = list(map(_epoch_of, holders))
 
     def _epochs(self, holders: list[Any]) -> list[Any]:
         """The holders' epochs, as they would be without the passes of other loaders."""
-        epochs = [getattr(holder, "epoch", None) for holder in holders]
-        for number, (now, noted) in enumerate(zip(epochs, self._noted, strict=False)):
-            if type(now) is _Moved:
-                epochs[number] = noted if _chosen(noted) == now.chosen else now.chosen
+        epochs = list(map(_epoch_of, holders))
+        return [*map(_own_count, epochs, self._noted), *epochs[len(self._noted) :]]
+
+    def _reclaim(self, holders: list[Any]) -> list[Any]:
+        """Put back the holders that another loader has moved on. Returns their epochs."""
+        self._noted = epochs = self._epochs(holders)
+        for holder, epoch in zip(holders, epochs, strict=True):
+            if type(_epoch_of(holder)) is _Moved and holder.epoch != epoch:
+                holder.set_epoch(_Moved.to(epoch, since=epoch))
         return epochs
 
     def seed_for(self, seed: int, purpose: str) -> int:
@@ -136,29 +158,33 @@ class Progress:
 
     def begin(self, holders: list[Any]) -> Pass:
         """The pass that a loaded state holds, unless the user has since asked for another epoch. Else a new one."""
-        loaded, told, previous = self.loaded, self._told, self.current
-        self._told = False
-        self._noted = epochs = self._epochs(holders)
-        for holder, epoch in zip(holders, epochs, strict=True):
-            if type(getattr(holder, "epoch", None)) is _Moved and holder.epoch != epoch:
-                holder.set_epoch(_moved(epoch, epoch))
-        if loaded is not None:
-            held = loaded["pass"] or loaded["ending"]
-            marked = [epoch for epoch, marker in zip(epochs, self._markers, strict=True) if marker]
-            pinned = told or any(type(epoch) is not _Restored for epoch in marked)
-            unchanged = held and _numbers(epochs) == held["epochs"] and (not told or self.epoch == held["epoch"])
-            if unchanged and (loaded["pass"] or pinned):
-                self.epoch, self.attempt, self._told = held["epoch"], loaded["attempt"], told
-                run = Pass.from_json(held) if loaded["pass"] else Pass(held["epoch"], held["epochs"], finished=True)
-                run.pinned, run.attempt, self.current = pinned, self.attempt, run
-                return run
-            self.loaded = None
-            if loaded["pass"] and not told:
-                self.attempt += 1
-        elif previous is not None and previous.batches and not previous.finished and not told:
+        loaded, told, previous, epochs = self.loaded, self._told, self.current, self._reclaim(holders)
+        if loaded is None:
+            abandoned = previous is not None and previous.batches and not previous.finished
+        elif (run := self._resume(loaded, epochs)) is not None:
+            self.current = run
+            return run
+        else:
+            abandoned = loaded["pass"] is not None
+        if abandoned and not told:
             self.attempt += 1
+        self.loaded, self._told = None, False
         self.current = Pass(self.epoch, _numbers(epochs), self.attempt)
         return self.current
+
+    def _resume(self, loaded: State, epochs: list[Any]) -> Pass | None:
+        """The state's pass, if its epochs are still in force. One that had ended comes only if the user asks for it."""
+        held = loaded["pass"] or loaded["ending"]
+        marked = [epoch for epoch, marker in zip(epochs, self._markers, strict=True) if marker]
+        pinned = self._told or any(type(epoch) is not _Restored for epoch in marked)
+        if not held or _numbers(epochs) != held["epochs"] or (self._told and self.epoch != held["epoch"]):
+            return None
+        if not (loaded["pass"] or pinned):
+            return None
+        self.epoch, self.attempt = held["epoch"], loaded["attempt"]
+        run = Pass.from_json(held) if loaded["pass"] else Pass(held["epoch"], held["epochs"], finished=True)
+        run.pinned, run.attempt = pinned, self.attempt
+        return run
 
     def return_to(self, run: Pass) -> None:
         """An older pass delivers again, as after `next(iter(loader))` inside the loop over it."""
@@ -181,7 +207,7 @@ class Progress:
         self._noted = self._epochs(holders)
         for number, (holder, now, epoch) in enumerate(zip(holders, self._noted, run.epochs, strict=True)):
             if getattr(type(holder), "moves_on", False) and now == epoch:
-                self._noted[number] = _moved(now + 1, now)
+                self._noted[number] = _Moved.to(now + 1, since=now)
                 holder.set_epoch(self._noted[number])
 
     def state(self, loader: Any, keeps_datasets: bool) -> State:
@@ -209,19 +235,15 @@ class Progress:
     def load(cls, state: State, loader: Any) -> Progress:
         progress = cls()
         progress.loaded = state = copy.deepcopy(state)
-        progress.epoch, progress.attempt, progress.worker_seed = (
-            state["epoch"],
-            state["attempt"],
-            state["worker_seed"],
-        )
-        progress.carried = state["carried"]
+        progress.epoch, progress.attempt = state["epoch"], state["attempt"]
+        progress.worker_seed, progress.carried = state["worker_seed"], state["carried"]
         for generator, saved in zip(_own_generators(loader), state["generators"], strict=False):
             generator.set_state(generators.unpack_state(saved))
         holders = epoch_holders(loader)
         for holder, epoch in zip(holders, state["epochs"], strict=False):
             if epoch is not None:
                 holder.set_epoch(_Restored(epoch))
-        progress._markers = [type(getattr(holder, "epoch", None)) is _Restored for holder in holders]
+        progress._markers = [type(_epoch_of(holder)) is _Restored for holder in holders]
         progress.note(holders)
         return progress
 
