@@ -107,3 +107,14 @@ def test_explain_names_each_slow_path_and_how_to_lift_it(folder):
     assert "negative" in lifts and "Change the labels once" in lifts and "PadCollate" in lifts
     for kind, lift in {"stream": "batched=True", "pipe": "map_batches", "iterable": "from_generator"}.items():
         assert lift in DataLoader(sources(lambda n: n)[kind], 4).explain()
+
+
+def test_a_pass_that_could_not_begin_counts_nothing():
+    class Broken:
+        def __iter__(self):
+            raise OSError("no index")
+
+    loader = DataLoader(Made(3), batch_sampler=Broken())
+    with pytest.raises(OSError, match="no index"):
+        iter(loader)
+    assert (loader.stats().batches, loader.stats().samples) == (0, 0)

@@ -12,7 +12,7 @@ from feedline.core.host import cores_here
 from feedline.core.timing import Stages
 from feedline.execution.prefetch import Times
 
-_NEGLIGIBLE = 0.05
+_NEGLIGIBLE = 0.05  # The share of its time that training may wait without the loader being blamed.
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,15 @@ def _counters(planning: Any) -> tuple[int, int]:
     return hits + host_hits, max(host_misses, misses - host_hits)
 
 
+def _advice(workers: int, slow_paths: list[str], cache_too_small: bool) -> str:
+    advice, cores = slow_paths[:1], cores_here()
+    if workers < cores:
+        advice.append(f"Raise num_workers towards the {cores} cores.")
+    if cache_too_small:
+        advice.append("The cache is full: a larger cache= would save decoding.")
+    return " ".join(advice) or 'Every core has a worker. More need other machines, as with executor="ray".'
+
+
 class Tally:
     """Time is taken only where the training thread has to wait, which is once for a whole task of quick batches."""
 
@@ -66,6 +75,8 @@ class Tally:
         self.workers = Times()
         self.shares: Any = Counter()  # The stages of some batches, which stand for all.
         self.stages = Stages()  # Those that are always timed, on the training thread.
+        self._counts: Callable[[], tuple[int, int]] = lambda: (0, 0)  # Gives the batches and the samples so far.
+        self._before = 0, 0
 
     def begun(self, counts: Callable[[], tuple[int, int]]) -> None:
         self._counts, self._before = counts, counts()
@@ -77,35 +88,36 @@ class Tally:
     def stop(self) -> None:
         self._ended = self._ended or perf_counter()
 
+    @property
+    def _workers_in_stages(self) -> bool:
+        """Whether `stages` has the workers' time and the wait for them, which a `Dispatcher` books under None."""
+        return None in self.stages.seconds
+
     def _stages(self) -> dict[str, float]:
         stages: Any = Counter({name: seconds for name, seconds in self.stages.seconds.items() if name})
-        if None not in self.stages.seconds:  # Else the workers' time is among them.
+        if not self._workers_in_stages:
             seconds, total = self.workers.worked + self.waited, self.shares.total()
             stages += {name: part * seconds / total for name, part in self.shares.items()} or {"loading": seconds}
         return dict(stages.most_common())
 
-    def stats(self, loader: Any, engine: Any, slow_paths: list[str]) -> Stats:
+    def _hits_and_misses(self, planning: Any) -> tuple[int, int]:
+        hits, misses = _counters(planning)
+        hits_before, misses_before = self._counted if planning is self._planning else (0, 0)
+        return hits - hits_before, misses - misses_before
+
+    def stats(self, loader: Any, planning: Any, slow_paths: list[str]) -> Stats:
         seconds, stages = self.spent(), self._stages()
         batches, samples = (now - before for now, before in zip(self._counts(), self._before, strict=True))
-        waited = self.waited + self.stages.here + (0 if None in self.stages.seconds else self.workers.waited)
+        hits, misses = self._hits_and_misses(planning)
+        waited = self.waited + self.stages.here + (0 if self._workers_in_stages else self.workers.waited)
         share = min(waited / seconds, 1)
-        counted = self._counted if engine.planning is self._planning else (0, 0)
-        hits, misses = (now - before for now, before in zip(_counters(engine.planning), counted, strict=True))
-        arena, cores, workers = engine.planning.arena, cores_here(), loader.num_workers
         if share < _NEGLIGIBLE:
             verdict = "The training step is the bottleneck: the loader keeps up."
         elif self.first > waited / 2 and batches > 1:
             verdict = "Most of the wait was for the first batch."
-            if slow_paths and workers and not loader.persistent_workers:
+            if slow_paths and loader.num_workers and not loader.persistent_workers:
                 verdict += " persistent_workers=True saves starting the workers in each epoch."
         else:
-            advice = slow_paths[:1]
-            advice += [f"Raise num_workers towards the {cores} cores."] if workers < cores else []
-            advice += (
-                ["The cache is full: a larger cache= would save decoding."] if misses and arena and arena.full else []
-            )
-            advice = advice or ['Every core has a worker. More need other machines, as with executor="ray".']
-            verdict = " ".join(
-                [f"The loader is the bottleneck, and most of all {next(iter(stages), 'reading')}.", *advice]
-            )
+            advice = _advice(loader.num_workers, slow_paths, bool(misses and planning.arena and planning.arena.full))
+            verdict = f"The loader is the bottleneck, and most of all {next(iter(stages), 'reading')}. {advice}"
         return Stats(samples, batches, seconds, samples / seconds, self.first, share, stages, hits, misses, verdict)

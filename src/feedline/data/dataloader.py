@@ -30,6 +30,7 @@ from feedline.data._map_epoch import MapEpoch
 from feedline.data._plan import plan
 from feedline.data._progress import Progress, epoch_holders
 from feedline.data._sampling import Sampling
+from feedline.data._states import STATE_VERSION, check_agreement, check_version
 from feedline.data._stats import Stats
 from feedline.data._stream_epoch import StreamEpoch
 from feedline.execution.device import usable_device
@@ -37,7 +38,6 @@ from feedline.execution.device import usable_device
 __all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
 
 T = TypeVar("T")
-STATE_VERSION = 1
 
 
 def _one_of(name: str, value: Any, *allowed: str) -> Any:
@@ -126,18 +126,19 @@ class DataLoader(stock.DataLoader[T]):
         if shuffle is not None and is_pipe(dataset):  # torch sets the switch on the pipe, which others may use too.
             dataset = unwrap_pipe(dataset).header(None)
         super().__init__(
-            *(
-                dataset,
-                batch_size,
-                shuffle,
-                sampler,
-                batch_sampler,
-                num_workers,
-                collate_fn,
-                pin_memory,
-                drop_last,
-            ),
-            *(timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
@@ -238,7 +239,7 @@ class DataLoader(stock.DataLoader[T]):
         """The speed of the running or last epoch, where its time went, and what the bottleneck is."""
         if (tally := self._engine.tally) is None:
             raise RuntimeError("There are no figures yet. Iterate over the loader first.")
-        return tally.stats(self, self._engine, slow_paths(self._engine.user_code))
+        return tally.stats(self, self._engine.planning, slow_paths(self._engine.user_code))
 
     def _piping(self) -> tuple[str, list[Any]]:
         if self._engine.piping is None:
@@ -287,38 +288,17 @@ class DataLoader(stock.DataLoader[T]):
         """Make the next `iter` go on from a state, which may come from any number of workers."""
         if not state_dict:
             return
-        version = state_dict.get("version")
-        if version != STATE_VERSION:
-            cause = (
-                "was not saved by a feedline loader" if version is None else f"has version {version}; upgrade feedline"
-            )
-            raise ValueError(f"This state {cause}.")
+        check_version(state_dict)
         self._engine.source = self._engine.piping = self._engine.held = None
-        ours = self._describe()
-        if state_dict["data"] != ours["data"]:
-            raise ValueError(
-                "This state was saved on other data: a file has changed, or the dataset's kind, size, split or steps."
-            )
-        if state_dict["sampler"] != ours["sampler"]:
-            raise ValueError(
-                f"This state was saved with another sampler: {state_dict['sampler']}, not {ours['sampler']}."
-            )
-        if state_dict["ranks"] != ours["ranks"]:
-            if None in (state_dict["ranks"], ours["ranks"]):
-                raise ValueError("Only one of this state and this loader is split by node. Split both, even on 1 rank.")
-            (rank, world), (our_rank, our_world) = state_dict["ranks"], self.ranks
-            raise ValueError(
-                f"This state belongs to rank {rank} of {world}, not to rank {our_rank} of {our_world}. Save one for "
-                "each rank (in Lightning, add feedline.integrations.lightning.LoaderStates), or use "
-                "a DistributedSampler or a shuffled Parquet stream, whose state any rank can load."
-            )
+        check_agreement(state_dict, self._describe())
         self._engine.stop_workers()
         self._progress = Progress.load(state_dict, self)
         self.seed = self.seed if state_dict["seed"] is None else state_dict["seed"]
         if is_stream(self.dataset):
             self.dataset.entropy = state_dict["entropy"]  # type: ignore[attr-defined]
-        for store, seeds in zip(self._piping()[1], state_dict["caches"], strict=True) if is_pipe(self.dataset) else ():
-            store.keep_for(seeds, store.owner if seeds == store.seeds else None)
+        if is_pipe(self.dataset):
+            for store, seeds in zip(self._piping()[1], state_dict["caches"], strict=True):
+                store.keep_for(seeds, store.owner if seeds == store.seeds else None)
         if state_dict["sampler_seed"] is not None:
             Sampling.of(self).seeded.seed = state_dict["sampler_seed"]
 
