@@ -81,3 +81,18 @@ def test_a_notebook_table_shows_a_bad_file_in_its_row(tmp_path):
     page = ImageFolder(tmp_path, transforms.ToTensor())._repr_html_()
     assert "<b>" not in page and "0.png" in page and "0 (&lt;b&gt;)" in page
     assert [image.size for image in thumbnails(page)] == [(30, 20)]
+
+
+def test_masks_that_are_called_labels_are_not_taken_for_the_images():
+    batch = {"pixel_values": PLAIN, "labels": torch.zeros(3, 128, 128, dtype=torch.int64)}
+    assert show(batch) == show(PLAIN)
+
+
+@pytest.mark.parametrize("extra", [{"size": torch.ones(3)}, None, 7, []], ids=repr)
+def test_a_field_that_holds_no_labels_is_passed_over(extra):
+    assert show([PLAIN, extra, torch.arange(3)]) == show([PLAIN, torch.arange(3)])
+
+
+def test_whole_float_labels_get_their_class_names(folder):
+    dataset, labels = ImageFolder(folder), torch.tensor([0, 1, 0])
+    assert show([PLAIN, labels.float()], dataset) == show([PLAIN, labels], dataset)

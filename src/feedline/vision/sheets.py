@@ -14,6 +14,7 @@ from feedline.imaging.steps import NORMALIZE, flatten, read
 from feedline.kernels.decode import to_pixels
 
 _TILE, _GAP, _CAPTION = 128, 6, 18
+_LABEL_NAMES = ("label", "target", "class")
 # Means and standard deviations that are in wide use: none, the range -1 to 1, ImageNet, CLIP, MNIST and CIFAR-10.
 _USUAL = [
     ((0,), (1,)),
@@ -26,25 +27,36 @@ _USUAL = [
 ]
 
 
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim in (2, 3))
+
+
 def _are_images(field: Any) -> bool:
-    first = field[0] if isinstance(field, Sequence | torch.Tensor | np.ndarray) and len(field) else None
-    return isinstance(first, Image.Image) or (isinstance(first, torch.Tensor | np.ndarray) and first.ndim in (2, 3))
+    is_array = isinstance(field, torch.Tensor | np.ndarray) and field.ndim > 0
+    return (is_array or isinstance(field, Sequence)) and len(field) > 0 and _is_image(field[0])
+
+
+def _are_labels(field: Any) -> bool:
+    try:
+        return np.ndim(field[0]) == 0
+    except (LookupError, TypeError, ValueError):
+        return False
 
 
 def _images_and_labels(batch: Any) -> tuple[Any, Any]:
+    """The first field of each kind. One that is named like labels may hold masks, so it is tried last as images."""
+    named: list[Any] = []
     if isinstance(batch, Mapping):
-        fields = sorted(batch, key=lambda name: not str(name).startswith(("label", "target", "class")))
-        batch = [batch[name] for name in fields]
-    is_record = isinstance(batch, list | tuple) and not (_are_images(batch) and all(map(_is_image, batch)))
-    fields = list(batch) if is_record else [batch]
-    images = next(filter(_are_images, fields), None)
+        named = [batch[name] for name in batch if str(name).startswith(_LABEL_NAMES)]
+        others = [batch[name] for name in batch if not str(name).startswith(_LABEL_NAMES)]
+    elif isinstance(batch, list | tuple) and not all(map(_is_image, batch)):
+        others = list(batch)
+    else:
+        others = [batch]
+    images = next(filter(_are_images, others + named), None)
     if images is None:
         raise TypeError("show takes a batch of images, alone or in a tuple or dict with their labels.")
-    return images, next((f for f in fields if f is not images and np.ndim(f[0]) == 0), None)
-
-
-def _is_image(value: Any) -> bool:
-    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) in (2, 3)
+    return images, next((field for field in named + others if field is not images and _are_labels(field)), None)
 
 
 def _planes(image: Any) -> np.ndarray:
@@ -60,6 +72,13 @@ def _levels(planes: np.ndarray, mean: Any, std: Any) -> np.ndarray:
     return 255 * (planes * np.reshape(std, (-1, 1, 1)) + np.reshape(mean, (-1, 1, 1)))
 
 
+def _gives_whole_levels(values: np.ndarray, mean: Any, std: Any) -> bool:
+    if len(mean) not in (1, len(values)):
+        return False
+    levels = _levels(values, mean, std)
+    return bool(levels.min() > -0.1 and levels.max() < 255.1 and np.median(np.abs(levels - levels.round())) < 0.01)
+
+
 def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
     """The transform's. Else a usual one under which the values are whole levels. Else one that spans their range."""
     steps = [step for each in flatten(transform) for step in read(each) or () if step.op == NORMALIZE]
@@ -67,8 +86,7 @@ def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
         return steps[0].fill, steps[0].noise
     values = np.concatenate([np.nan_to_num(image).reshape(len(image), -1, 1) for image in images], 1)
     for mean, std in _USUAL:
-        levels = _levels(values, mean, std) if len(mean) in (1, len(values)) else np.array(-9)
-        if levels.min() > -0.1 and levels.max() < 255.1 and np.median(np.abs(levels - levels.round())) < 0.01:
+        if _gives_whole_levels(values, mean, std):
             return mean, std
     low, high = values.min((1, 2)), values.max((1, 2))
     span = np.maximum(high - low, 1e-12)
@@ -79,9 +97,8 @@ def _described(dataset: Any) -> tuple[Any, Any]:
     """Its transform and its class names, through loaders and subsets."""
     while not hasattr(dataset, "transform") and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
-    named = (
-        feature.names for feature in (getattr(dataset, "features", None) or {}).values() if hasattr(feature, "names")
-    )
+    features = getattr(dataset, "features", None) or {}
+    named = (feature.names for feature in features.values() if hasattr(feature, "names"))
     return getattr(dataset, "transform", None), getattr(dataset, "classes", None) or next(named, None)
 
 
@@ -89,6 +106,27 @@ def _tile(planes: np.ndarray) -> Image.Image:
     image = Image.fromarray(np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0).copy())
     enlarges = max(image.size) < _TILE  # Then each pixel is shown as it is.
     return ImageOps.contain(image, (_TILE, _TILE), Image.Resampling.NEAREST if enlarges else Image.Resampling.LANCZOS)
+
+
+def _caption(label: Any, classes: Any) -> str:
+    label = label.item() if hasattr(label, "item") else label
+    name = classes[int(label)] if classes and label in range(len(classes)) else label
+    return " ".join(str(name).split())[:40]
+
+
+def _sheet(tiles: list[Image.Image], captions: list[str], columns: int) -> Image.Image:
+    across, down = _TILE + _GAP, _TILE + _GAP + (_CAPTION if captions else 0)
+    sheet = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for number, tile in enumerate(tiles):
+        left, top = _GAP + number % columns * across, _GAP + number // columns * down
+        sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + _TILE - tile.height))
+        if captions:
+            text = captions[number]
+            while draw.textlength(text, font) > _TILE:
+                text = f"{text[:-2]}…"
+            draw.text((left + _TILE // 2, top + _TILE + 3), text, "black", font, anchor="ma")
+    return sheet
 
 
 def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) -> Image.Image:
@@ -105,16 +143,5 @@ def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) 
     if arrays[0].dtype != np.uint8:
         tone = _normalisation(arrays, transform)
         arrays = [np.nan_to_num(_levels(planes, *tone)).round().clip(0, 255).astype(np.uint8) for planes in arrays]
-    columns, across, down = min(columns, len(arrays)), _TILE + _GAP, _TILE + _GAP + _CAPTION * (labels is not None)
-    sheet = Image.new("RGB", (columns * across + _GAP, math.ceil(len(arrays) / columns) * down + _GAP), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for number, tile in enumerate(map(_tile, arrays)):
-        left, top = _GAP + number % columns * across, _GAP + number // columns * down
-        sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + _TILE - tile.height))
-        if labels is not None:
-            label = labels[number].item() if hasattr(labels[number], "item") else labels[number]
-            text = " ".join(str(classes[label] if classes and label in range(len(classes)) else label).split())[:40]
-            while draw.textlength(text, font) > _TILE:
-                text = f"{text[:-2]}…"
-            draw.text((left + _TILE // 2, top + _TILE + 3), text, "black", font, anchor="ma")
-    return sheet
+    captions = [] if labels is None else [_caption(labels[number], classes) for number in range(len(arrays))]
+    return _sheet(list(map(_tile, arrays)), captions, min(columns, len(arrays)))
