@@ -12,7 +12,7 @@ from servers import FileServer
 from typer.testing import CliRunner
 
 from feedline.cli import app
-from feedline.datasets import Dataset, load_dataset, load_from_disk
+from feedline.datasets import Array2D, Dataset, Features, load_dataset, load_from_disk
 
 
 def run(*args, code=0):
@@ -129,3 +129,16 @@ def test_errors_are_one_line(tmp_path, table):
     assert run("info", tmp_path / "none.csv", code=1).count("\n") == 1
     assert "train" in run("check", table, "--split", "dev", code=1)
     assert "--count" in run("show", table, "--count", 0, code=2)
+
+
+def test_check_tells_images_apart_by_their_palettes(tmp_path):
+    for split, colour in (("train", "red"), ("test", "blue")):
+        (tmp_path / split / "plain").mkdir(parents=True)
+        Image.new("P", (8, 8), colour).save(tmp_path / split / "plain" / "0.png")
+    assert run("check", tmp_path, "--json")["duplicates"] == []
+
+
+def test_check_does_not_count_masks_as_classes(tmp_path):
+    masks = Dataset.from_dict({"labels": [[[0, 1], [1, 0]]]}, Features(labels=Array2D((2, 2), "int64")))
+    masks.save_to_disk(tmp_path / "masks")
+    assert run("check", tmp_path / "masks", "--json")["classes"] == {"train": {}}

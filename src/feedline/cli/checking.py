@@ -1,4 +1,4 @@
-"""`check`."""
+"""`check`: rows that cannot be decoded, copies across splits, and the balance of the classes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from feedline.datasets.formatting import is_media
 from feedline.datasets.progress import progress_bar
 from feedline.execution.read_ahead import map_ahead
 
-_ROWS, _SHOWN = 32, 20
+Place = dict[str, Any]
+_ROWS = 32  # For one job of decoding.
+_SHOWN = 20  # The most that a list for people has.
 
 
 def _feed(state: Any, value: Any) -> None:
@@ -31,13 +33,16 @@ def _feed(state: Any, value: Any) -> None:
     elif value is not None:
         state.update(repr(getattr(value, "size", "")).encode())
         state.update(value.tobytes() if hasattr(value, "tobytes") else repr(value).encode())
+        if hasattr(value, "getpalette"):  # Its bytes may be only places in that.
+            state.update(bytes(value.getpalette() or ()))
 
 
 def _decode(media: Dataset, rows: range) -> list[bytes | Exception | None]:
     results: list[bytes | Exception | None] = []
     for index in rows:
         try:
-            _feed(state := hashlib.blake2b(digest_size=16), row := media[index])
+            row, state = media[index], hashlib.blake2b(digest_size=16)
+            _feed(state, row)
             results.append(state.digest() if any(cell is not None for cell in row.values()) else None)
         except Exception as error:
             results.append(error)
@@ -54,13 +59,13 @@ def _digests(dataset: Dataset) -> Iterator[bytes | Exception | None]:
     return (result for results in decoded for result in results)
 
 
-def _place(splits: dict[str, Dataset], split: str, row: int) -> dict[str, Any]:
+def _place(splits: dict[str, Dataset], split: str, row: int) -> Place:
     cells = splits[split].select([row]).to_list()[0].values()
     paths = [cell["path"] for cell in cells if isinstance(cell, dict) and cell.get("path")]
     return {"split": split, "row": row, "path": paths[0] if paths else None}
 
 
-def _named(place: dict[str, Any]) -> str:
+def _named(place: Place) -> str:
     return place["path"] or f"{place['split']} row {place['row']}"
 
 
@@ -68,9 +73,8 @@ def _balance(dataset: Dataset, column: str) -> dict[str, int]:
     names = getattr(dataset.features[column], "names", [])
     counts = Counter(dict.fromkeys(names, 0))
     for entry in pc.value_counts(dataset.select_columns(column).data[0]).to_pylist():
-        counts[names[entry["values"]] if names and entry["values"] in range(len(names)) else str(entry["values"])] = (
-            entry["counts"]
-        )
+        value = entry["values"]
+        counts[names[value] if value in range(len(names)) else str(value)] = entry["counts"]
     return dict(counts.most_common())
 
 
@@ -87,25 +91,32 @@ def _spread(counts: dict[str, int]) -> str:
     return f"{len(shown):,} classes, median {np.median(list(counts.values())):,.0f}: {ends}"
 
 
-def check(source: str, split: str | None, config: str | None) -> Report:
-    splits = open_splits(source, split, config)
-    bad, duplicates, seen = [], [], dict[bytes, tuple[str, int]]()
+def _faults(splits: dict[str, Dataset]) -> tuple[list[Place], list[list[Place]]]:
+    """The rows that raise, and the pairs of equal rows in different splits."""
+    bad, duplicates = [], []
+    seen: dict[bytes, tuple[str, int]] = {}
     for name, dataset in splits.items():
         with progress_bar(f"Checking {name}", len(dataset)) as bar:
             for row, result in enumerate(_digests(dataset)):
                 if isinstance(result, Exception):
                     bad.append(_place(splits, name, row) | {"error": describe(result)})
-                elif result is not None and (first := seen.setdefault(result, (name, row)))[0] != name:
-                    duplicates.append([_place(splits, *first), _place(splits, name, row)])
+                elif result is not None:
+                    first_split, first_row = seen.setdefault(result, (name, row))
+                    if first_split != name:
+                        duplicates.append([_place(splits, first_split, first_row), _place(splits, name, row)])
                 bar.update()
-    classes = {name: {c: _balance(d, c) for c in label_columns(d.features)} for name, d in splits.items()}
-    lines = [f"{name}: {len(dataset):,} rows" for name, dataset in splits.items()]
+    return bad, duplicates
+
+
+def check(source: str, split: str | None, config: str | None) -> Report:
+    splits = open_splits(source, split, config)
+    rows = {name: len(dataset) for name, dataset in splits.items()}
+    bad, duplicates = _faults(splits)
+    lines = [f"{name}: {count:,} rows" for name, count in rows.items()]
     lines += _some("Bad rows", [f"{_named(entry)}: {entry['error']}" for entry in bad])
     lines += _some("Duplicates across splits", [" = ".join(map(_named, pair)) for pair in duplicates])
-    lines += [
-        f"{column} in {name}: {_spread(counts)}"
-        for name, columns in classes.items()
-        for column, counts in columns.items()
-    ]
-    rows = {name: len(dataset) for name, dataset in splits.items()}
+    classes = {}
+    for name, dataset in splits.items():
+        classes[name] = {column: _balance(dataset, column) for column in label_columns(dataset.features)}
+        lines += [f"{column} in {name}: {_spread(counts)}" for column, counts in classes[name].items()]
     return Report({"rows": rows, "bad": bad, "duplicates": duplicates, "classes": classes}, lines)

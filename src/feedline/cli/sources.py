@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline.datasets import ClassLabel, Features, disk, load_dataset, load_from_disk
+from feedline.datasets import ClassLabel, Features, Value, disk, load_dataset, load_from_disk
+
+_LABEL_NAMES = ("label", "labels", "class", "target")
 
 
 def open_splits(source: str, split: str | None, config: str | None, streaming: bool = False) -> dict[str, Any]:
@@ -29,5 +31,5 @@ def columns_of(features: Features, kind: type) -> list[str]:
 
 def label_columns(features: Features) -> list[str]:
     """The class labels, or else plain columns that are named like one."""
-    plain = [name for name, feature in features.items() if hasattr(feature, "dtype") and "float" not in feature.dtype]
-    return columns_of(features, ClassLabel) or [n for n in plain if n.lower() in ("label", "labels", "class", "target")]
+    plain = [name for name in columns_of(features, Value) if "float" not in features[name].dtype]
+    return columns_of(features, ClassLabel) or [name for name in plain if name.lower() in _LABEL_NAMES]

@@ -1,13 +1,12 @@
-"""`bench`."""
+"""`bench`: our loader against torch's, for several numbers of workers."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.utils.data as stock
 from tqdm.auto import tqdm
@@ -40,8 +39,14 @@ def _augmentation(transforms: Any, size: int) -> Any:
     return transforms.Compose([*steps, transforms.Normalize([0.5], [0.5])])
 
 
-def _contenders(dataset: Dataset, batch_size: int, size: int) -> tuple[str, Any, Any, Any]:
-    """What is done, our dataset, torch's, and the collate_fn."""
+class _Contest(NamedTuple):
+    work: str  # What is done, in words.
+    ours: Dataset
+    theirs: _OneByOne
+    collate_fn: Any = None
+
+
+def _contest(dataset: Dataset, batch_size: int, size: int) -> _Contest:
     if images := columns_of(dataset.features, Image)[:1]:
         from feedline.vision import transforms
 
@@ -51,13 +56,13 @@ def _contenders(dataset: Dataset, batch_size: int, size: int) -> tuple[str, Any,
         work = (
             f"decode, random crop to {size}, flip and normalise, with no cache; torch's loader runs {home}'s transforms"
         )
-        return work, rows.with_transform({images[0]: _augmentation(transforms, size)}), theirs, None
+        return _Contest(work, rows.with_transform({images[0]: _augmentation(transforms, size)}), theirs)
     tensors = dataset.with_format("torch")
     try:
         next(iter(DataLoader(tensors, min(16 * batch_size, 1024), shuffle=True)))
     except (RuntimeError, TypeError, ValueError):
-        return "rows as Python objects, since they do not stack", dataset, _OneByOne(dataset), list
-    return "rows as tensors; torch's loader asks for them one by one", tensors, _OneByOne(tensors), None
+        return _Contest("rows as Python objects, since they do not stack", dataset, _OneByOne(dataset), list)
+    return _Contest("rows as tensors; torch's loader asks for them one by one", tensors, _OneByOne(tensors))
 
 
 def _sizes(loader: Any) -> Iterator[int]:
@@ -69,7 +74,8 @@ def _sizes(loader: Any) -> Iterator[int]:
 def _rate(loader: Any, seconds: float) -> float:
     """Samples a second, over as many epochs as it takes, after each worker's first batch."""
     sizes = _sizes(loader)
-    sum(itertools.islice(sizes, max(loader.num_workers, 1)))
+    for _ in range(max(loader.num_workers, 1)):
+        next(sizes)
     began, samples = time.perf_counter(), next(sizes)
     while (spent := time.perf_counter() - began) < seconds:
         samples += next(sizes)
@@ -80,11 +86,10 @@ def bench(source: str, split: str | None, config: str | None, batch_size: int, s
     dataset, cores = main_split(open_splits(source, split, config)), cores_here()
     if len(dataset) == 0:
         raise ValueError("There are no rows to load.")
-    work, ours, theirs, collate_fn = _contenders(dataset, batch_size, size)
+    work, ours, theirs, collate_fn = _contest(dataset, batch_size, size)
+    powers_of_two = (2**n for n in range(1, cores.bit_length()))
     rates = []
-    for workers in tqdm(
-        sorted({0, cores, *(1 << n for n in range(1, cores.bit_length()))}), "Timing", leave=False, disable=None
-    ):
+    for workers in tqdm(sorted({0, *powers_of_two, cores}), "Timing", leave=False, disable=None):
         shared = {"shuffle": True, "num_workers": workers, "collate_fn": collate_fn, "persistent_workers": workers > 0}
         peer = _rate(stock.DataLoader(theirs, batch_size, **shared), seconds)
         own = _rate(DataLoader(ours, batch_size, cache=False, **shared), seconds)
