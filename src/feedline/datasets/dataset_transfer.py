@@ -13,7 +13,7 @@ from feedline.datasets import disk, export, hf, making, ray_data
 from feedline.datasets.dataset_base import DatasetBase
 from feedline.datasets.encoding import columns_of
 from feedline.datasets.features import Features
-from feedline.datasets.formatting import to_list, to_pandas
+from feedline.datasets.formatting import joined_list, to_pandas
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.pushing import Push
@@ -150,8 +150,7 @@ class DatasetTransfers(DatasetBase):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The stored values, whatever the format."""
-        views = self._table.views.items()
-        return {name: [cell for part in view.store.take(view.index) for cell in to_list(part)] for name, view in views}
+        return {name: joined_list(view.store.take(view.index)) for name, view in self._table.views.items()}
 
     def to_list(self) -> list[dict[str, Any]]:
         columns = self.to_dict()

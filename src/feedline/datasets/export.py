@@ -17,7 +17,7 @@ import pyarrow as pa
 from pyarrow import parquet as pq
 
 from feedline.datasets.disk import portable_blocks
-from feedline.datasets.formatting import is_media, to_list
+from feedline.datasets.formatting import is_media, joined_list
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.selection import shard
 from feedline.datasets.table import Table
@@ -85,7 +85,7 @@ def _as_text(value: Any) -> str:
 def _python_blocks(table: Table, size: int | None) -> Iterator[list[list[Any]]]:
     with progress_bar("Writing", len(table)) as bar:
         for rows in table.spans(size):
-            yield [[cell for part in view.take(rows) for cell in to_list(part)] for view in table.views.values()]
+            yield [joined_list(view.take(rows)) for view in table.views.values()]
             bar.update(len(rows))
 
 
@@ -128,10 +128,6 @@ def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, heade
     with _output(target) as file:
         write([_cells(list(table.views), pa.string(), for_spreadsheet)] if header else [])
         for columns in _python_blocks(table, batch_size):
-            write(
-                zip(
-                    *[_cells(cells, kind, for_spreadsheet) for cells, kind in zip(columns, kinds, strict=True)],
-                    strict=True,
-                )
-            )
+            cells = [_cells(column, kind, for_spreadsheet) for column, kind in zip(columns, kinds, strict=True)]
+            write(zip(*cells, strict=True))
     return file.count

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +81,10 @@ def to_list(array: pa.Array) -> list[Any]:
         items = to_list(values)
         return [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
     return array.to_pylist()
+
+
+def joined_list(arrays: Iterable[pa.Array]) -> list[Any]:
+    return [cell for array in arrays for cell in to_list(array)]
 
 
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:

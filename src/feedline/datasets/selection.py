@@ -151,14 +151,9 @@ def interleaved(lengths: Indices, probabilities: Sequence[float] | None, seed: i
             draws.append(rng.choice(count, _DRAWS, p=probabilities))
             seen += np.bincount(draws[-1], minlength=count)
         sources = np.concatenate(draws)
-    turn, order, totals = (
-        np.empty(len(sources), np.int64),
-        sources.argsort(kind="stable"),
-        np.bincount(sources, minlength=count),
-    )
-    turn[order] = np.arange(len(sources)) - np.repeat(
-        totals.cumsum() - totals, totals
-    )  # How often its source came before.
+    totals = np.bincount(sources, minlength=count)
+    turn = np.empty(len(sources), np.int64)  # How often each row's source came before.
+    turn[sources.argsort(kind="stable")] = np.arange(len(sources)) - np.repeat(totals.cumsum() - totals, totals)
     keep = turn < lengths[sources] if strategy == STRATEGIES[2] else np.ones(len(sources), bool)
     if probabilities is not None:
         endings = np.flatnonzero(turn == lengths[sources] - 1)

@@ -10,7 +10,7 @@ from feedline import datasets
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Features
-from feedline.datasets.formatting import to_list, to_pandas
+from feedline.datasets.formatting import joined_list, to_pandas
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.piece import Piece
 
@@ -33,7 +33,7 @@ def _reads(builder: str) -> Any:
 
 
 def _columns(block: Block) -> dict[str, list[Any]]:
-    return {name: [cell for part in block.table[name].chunks for cell in to_list(part)] for name in block.features}
+    return {name: joined_list(block.table[name].chunks) for name in block.features}
 
 
 class Transfers:
