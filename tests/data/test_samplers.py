@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline import data
+from feedline.datasets import Dataset
 
 stock = torch.utils.data
 
@@ -129,3 +130,47 @@ def test_a_subclass_may_do_without_padding_through_total_size(base):
 
     shares = [flat(data.DataLoader(range(7), 2, sampler=Uneven(range(7), rank))) for rank in range(3)]
     assert shares == [[0, 3, 6], [1, 4], [2, 5]]
+
+
+def test_an_epoch_that_the_loader_has_moved_on_is_a_plain_number():
+    class Epochs(data.Dataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.epoch
+
+    dataset = Epochs()
+    sampler = data.DistributedSampler(dataset, 1, 0)
+    loader = data.DataLoader(dataset, sampler=sampler)
+    for epoch in range(3):
+        assert type(sampler.epoch) is int  # Or `torch.load` would refuse a checkpoint that holds it.
+        dataset.set_epoch(sampler.epoch)
+        assert flat(loader) == [epoch]
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream"])
+def test_loaders_that_share_an_epoch_count_their_own_until_one_is_set(kind):
+    def make():
+        if kind == "sampler":
+            holder = data.DistributedSampler(range(30), 1, 0)
+            return holder, [data.DataLoader(range(30), 30, sampler=holder) for _ in range(2)]
+        holder = Dataset.from_dict({"n": range(30)}).to_iterable_dataset().shuffle(0)
+        return holder, [data.DataLoader(holder, 30) for _ in range(2)]
+
+    def order(loader):
+        (batch,) = loader
+        return (batch if kind == "sampler" else batch["n"]).tolist()
+
+    alone = make()[1][0]
+    epochs = [order(alone) for _ in range(3)]
+    holder, (first, second) = make()
+    assert [order(first), order(second)] == epochs[:2]  # A first pass starts from where the holder is.
+    assert [order(first), order(second)] == epochs[1:]
+    holder.set_epoch(2)
+    assert [order(first), order(second)] == [epochs[2], epochs[2]]

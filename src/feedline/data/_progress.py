@@ -1,7 +1,7 @@
 """Where a loader is in its epochs. This is all that a state holds, and only delivering a batch moves it.
 
 A sampler or dataset with a `set_epoch` is a holder: it has an epoch number of its own. A loader must know who set that
-number, and cannot watch the calls. So it sets numbers of the two `int` subclasses below, and any other is the user's.
+number: a state (`_Restored`), a loader at the end of a pass (`_Moved`), or else the user.
 """
 
 from __future__ import annotations
@@ -24,23 +24,30 @@ class _Restored(int):
 
 
 class _Moved(int):
-    """An epoch number that a loader has set by itself. Another loader that shares its holder goes by its own count."""
+    """An epoch number that a loader has set by itself. Another loader that shares its holder goes by its own count.
+
+    The holder gets a plain number, which the user may pass on or save. This is kept beside it as `_moved`, and a holder
+    that `moves_on` drops it whenever its epoch is set.
+    """
 
     chosen: Any  # The last that the user or a state has set.
-
-    @classmethod
-    def to(cls, epoch: int, since: Any) -> _Moved:
-        moved = cls(epoch)
-        moved.chosen = _chosen(since)
-        return moved
 
 
 def _chosen(epoch: Any) -> Any:
     return epoch.chosen if type(epoch) is _Moved else epoch
 
 
+def _move(holder: Any, epoch: int, since: Any) -> _Moved:
+    moved = _Moved(epoch)
+    moved.chosen = _chosen(since)
+    holder.set_epoch(int(epoch))
+    holder._moved = moved
+    return moved
+
+
 def _epoch_of(holder: Any) -> Any:
-    return getattr(holder, "epoch", None)
+    epoch, moved = getattr(holder, "epoch", None), getattr(holder, "_moved", None)
+    return moved if type(moved) is _Moved and moved == epoch else epoch
 
 
 def _own_count(now: Any, noted: Any) -> Any:
@@ -150,7 +157,7 @@ class Progress:
         self._noted = epochs = self._epochs(holders)
         for holder, epoch in zip(holders, epochs, strict=True):
             if type(_epoch_of(holder)) is _Moved and holder.epoch != epoch:
-                holder.set_epoch(_Moved.to(epoch, since=epoch))
+                _move(holder, epoch, since=epoch)
         return epochs
 
     def seed_for(self, seed: int, purpose: str) -> int:
@@ -207,8 +214,7 @@ class Progress:
         self._noted = self._epochs(holders)
         for number, (holder, now, epoch) in enumerate(zip(holders, self._noted, run.epochs, strict=True)):
             if getattr(type(holder), "moves_on", False) and now == epoch:
-                self._noted[number] = _Moved.to(now + 1, since=now)
-                holder.set_epoch(self._noted[number])
+                self._noted[number] = _move(holder, now + 1, since=now)
 
     def state(self, loader: Any, keeps_datasets: bool) -> State:
         """`keeps_datasets`: whether the objects that were iterated live on into the next pass."""

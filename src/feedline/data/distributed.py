@@ -74,6 +74,11 @@ class DistributedSampler(stock.DistributedSampler[int]):
         if not pad and not drop_last:
             self.num_samples, self.total_size = len(places(self, len(dataset), 0, self.rank)), len(dataset)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "epoch":  # Here, since a subclass's `set_epoch` need not call ours.
+            self._moved = None  # See `_progress._Moved`.
+        super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[int]:
         return each(whole_order(self).take(np.arange(self.rank, self.total_size, self.num_replicas), mode="wrap"))
 

@@ -187,6 +187,7 @@ class IterableDataset(Transfers, torch.utils.data.IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Shuffles differ from epoch to epoch. Our loader moves it on by itself."""
         self._epoch, self._shared_epoch = epoch, self._shared_epoch.told(int(epoch))
+        self._moved = None  # Our loader's note that it has set the epoch itself.
 
     def context(self, key: int, common: int, **more: Any) -> Context:
         return Context(int(self.epoch), self.entropy, key, common if self.ranks is None else 0, **more)
