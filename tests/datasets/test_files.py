@@ -407,3 +407,13 @@ def test_generating_mapping_and_saving_take_bounded_memory(tmp_path):
     """
     small, large = map(int, run_script(tmp_path, code, tmp_path / "saved").split())
     assert large - small < 150  # MB, where the data grows by 720.
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_tsv_with_another_separator_is_not_taken_for_one_column(read, separator):
+    content = f"a{separator}b\n1{separator}x\n"
+    with pytest.raises(ValueError, match=f'has no tab. Pass sep="{separator}"'):
+        read("a.tsv", content)
+    assert read("a.tsv", content, sep=separator) == {"a": [1], "b": ["x"]}
+    assert read("a.tsv", content, sep="\t") == {f"a{separator}b": [f"1{separator}x"]}
+    assert read("b.tsv", f"text\nwell{separator} yes\n") == {"text": [f"well{separator} yes"]}

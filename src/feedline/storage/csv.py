@@ -103,7 +103,14 @@ class CsvReader:
             raise ValueError(f"sep must be one character, not {separator!r}.")
         above = self.skiprows + (self.header if isinstance(self.header, int) else 0)
         stated = above or self.header != "infer" or self.names or self.column_names
-        return sniff(file.read(SAMPLE_BYTES), file, self.encoding, separator, above if stated else None, self.quoting)
+        layout = sniff(file.read(SAMPLE_BYTES), file, self.encoding, separator, above if stated else None, self.quoting)
+        by_name = separator is not None and not (self.sep or self.delimiter or stated)
+        if by_name and len(layout.header) == 1 and (other := next((c for c in ",;" if c in layout.header[0]), None)):
+            raise ValueError(
+                f"{file} is named .tsv, but its header {layout.header[0]!r:.100} has no tab. "
+                f'Pass sep="{other}", or sep="\\t" if it is one column.'
+            )
+        return layout
 
     def blocks(self, file: DataFile) -> Iterator[pa.Table]:
         layout, given = self._layout(file), self.names or self.column_names
