@@ -29,9 +29,9 @@ def _is_text(file: Any) -> bool:
     return isinstance(file, io.TextIOBase) or isinstance(file.read(0), str)
 
 
-def _undecodable(error: UnicodeDecodeError, name: str, lines_read: int) -> ValueError:
+def _undecodable(error: UnicodeDecodeError, name: str, lines_read: int, where: str = "") -> ValueError:
     line = lines_read + error.object.count(b"\n", 0, error.start) + 1
-    return ValueError(f"Line {line} of {redact(name)} is not {error.encoding}. Pass the file's encoding=.")
+    return ValueError(f"Line {line} of {redact(name)} is not {error.encoding}. Pass the file's encoding={where}.")
 
 
 def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
@@ -197,7 +197,7 @@ def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
         try:
             return name, json.loads(limits.read_whole(file, redact(name)), **options)
         except UnicodeDecodeError as error:
-            raise _undecodable(error, name, 0) from None
+            raise _undecodable(error, name, 0, ' to open_files, with mode="r"') from None
         except json.JSONDecodeError as error:
             hint = " For JSON Lines, use readlines and map(json.loads)." * (error.msg == "Extra data")
             raise ValueError(f"Cannot parse line {error.lineno} of {redact(name)}: {error.msg}.{hint}") from None
