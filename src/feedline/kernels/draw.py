@@ -12,6 +12,7 @@ from feedline.kernels import ops
 from feedline.kernels.jit import helper, kernel
 
 _TRIES = 10  # Boxes to draw before giving up on finding one that fits.
+_SIDE_LIMIT = 2**30  # Below it, a row's number fits in 32 bits and an image's bytes in 64.
 
 
 @helper
@@ -64,7 +65,7 @@ def _random_box(step: Any, key: np.uint64, height: int, width: int, erasing: boo
         h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if erasing:  # Here the ratio is height to width, and the box must leave a margin.
             h, w = w, h
-        if (h < height and w < width) if erasing else (0 < h <= height and 0 < w <= width):
+        if (0 <= h < height and 0 <= w < width) if erasing else (0 < h <= height and 0 < w <= width):
             top = int(uniform(key, first + np.uint64(2)) * (height - h + 1))
             return top, int(uniform(key, first + np.uint64(3)) * (width - w + 1)), h, w
     return 0, 0, -1, -1
@@ -126,6 +127,9 @@ def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, w
         top = int(uniform(key, np.uint64(0)) * (height - h + 1))
         _push(moves, crop, (top, int(uniform(key, np.uint64(1)) * (width - w + 1)), h, w), 0.0)
     elif op == ops.PAD:
+        for side in range(4):
+            if not abs(args[side]) < _SIDE_LIMIT:  # Or is NaN.
+                return 0, 0
         left, top, right, bottom = int(args[0]), int(args[1]), int(args[2]), int(args[3])
         if min(left, top, right, bottom) < 0:  # Negative padding crops, and does so first.
             height, width = height + min(top, 0) + min(bottom, 0), width + min(left, 0) + min(right, 0)
@@ -158,14 +162,15 @@ def resolve(
 ) -> tuple[int, int, int]:
     """Fill `moves` for `steps[start:stop]`. Returns their number and the size of the result.
 
-    If the image is too small for step `n`, returns `-1 - n` and the size that the image has there.
+    If step `n` is given or would make an image that is empty or too large, returns `-1 - n` and the size that the
+    image has there. The kernels that make the moves check no bounds, and rely on this.
     """
     tally = moves[len(moves) - 1]
     tally.op = 0
     for number in range(start, stop):
         tally.step = number
         h, w = _resolve_step(steps[number], scramble(key, steps[number].salt), moves, height, width)
-        if h <= 0 or w <= 0:
+        if min(height, width, h, w) <= 0 or max(height, width, h, w) >= _SIDE_LIMIT:
             return -1 - number, height, width
         height, width = h, w
     return tally.op, height, width
