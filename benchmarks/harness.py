@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -96,6 +97,8 @@ def compare_calls(
     if calls := {name: call for name, call in calls.items() if re.search(only, f"{title}: {name}")}:
         heads = " | ".join(f"{name}, ms" for name in libraries)
         print(f"\n### {title}\n\n| | {heads} | Ratio |\n|---|--:|--:|--:|")
+        gc.collect()
+        gc.freeze()  # Or whichever side set off a full collection would pay for all of torch's objects.
     for name, call in calls.items():
         peer, ours = (_best(functools.partial(call, library), patience) for library in libraries.values())
         _ratios[f"{title}: {name} ({1000 * ours:,.2f} ms)"] = peer / ours

@@ -17,10 +17,10 @@ import feedline
 
 FRESH = {"load_from_cache_file": False}
 SHAPES = {  # What makes the table, and its small and large row counts.
-    "short text": (records, 200, 200_000),
-    "500 columns": (many_columns, 50, 2_000),
+    "short text": (records, 200, 100_000),
+    "500 columns": (many_columns, 50, 500),
     "100 KB strings": (long_strings, 20, 1_000),
-    "nested": (nested, 200, 20_000),
+    "nested": (nested, 200, 10_000),
 }
 
 

@@ -17,6 +17,8 @@ import pytest
 import soundfile
 import torch
 from helpers import assert_same, photo, run_script
+from hypothesis import given
+from hypothesis import strategies as st
 
 import feedline.datasets as ours
 from feedline import DataLoader, load_dataset
@@ -417,3 +419,39 @@ def test_a_tsv_with_another_separator_is_not_taken_for_one_column(read, separato
     assert read("a.tsv", content, sep=separator) == {"a": [1], "b": ["x"]}
     assert read("a.tsv", content, sep="\t") == {f"a{separator}b": [f"1{separator}x"]}
     assert read("b.tsv", f"text\nwell{separator} yes\n") == {"text": [f"well{separator} yes"]}
+
+
+@pytest.mark.parametrize("cell", ["abc", [1, 2, 3], {"inner": ["abc"]}])
+def test_an_arrow_file_with_damaged_offsets_is_refused(tmp_path, cell):
+    Dataset.from_dict({"cells": [cell] * 50}).save_to_disk(tmp_path)
+    (file,) = tmp_path.glob("*.arrow")
+    good, bad = (np.array([6, 9, 12], np.int32) + shift for shift in (0, 2**30))
+    file.write_bytes(file.read_bytes().replace(good.tobytes(), bad.tobytes()))
+    with pytest.raises(ValueError, match=file.name):
+        load_from_disk(tmp_path)
+    for streaming in (False, True):
+        with pytest.raises(ValueError, match=file.name):
+            list(load_dataset("arrow", data_files=str(file), split="train", streaming=streaming))
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {
+                'a "float"': st.none() | st.floats() | st.integers(-(2**60), 2**60).map(float),
+                "int": st.none() | st.integers(-(2**63), 2**63 - 1),
+                "é": st.none() | st.booleans(),
+                "text": st.none() | st.text(),
+                "list": st.none() | st.lists(st.floats(width=32)),
+            }
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+    st.booleans(),
+    st.sampled_from([None, 2]),
+)
+def test_json_export_keeps_every_value_and_type(rows, force_ascii, indent):
+    Dataset.from_list(rows).to_json(file := io.BytesIO(), lines=False, force_ascii=force_ascii, indent=indent)
+    assert json.dumps(json.loads(file.getvalue()), sort_keys=True) == json.dumps(rows, sort_keys=True)
+    assert file.getvalue().isascii() == force_ascii

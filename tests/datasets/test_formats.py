@@ -476,3 +476,16 @@ def test_audio_arrays_are_stored_without_loss():
     dataset = Dataset.from_dict({"audio": [{"array": tone(8000), "sampling_rate": 8000}]}, Features({"audio": Audio()}))
     quieter = dataset.map(lambda row: {"audio": {"array": row["audio"]["array"] / 3, "sampling_rate": 8000}})
     assert_same([dataset[0]["audio"]["array"], quieter[0]["audio"]["array"]], [tone(8000), tone(8000) / 3])
+
+
+@pytest.mark.parametrize("format", [None, "torch", "arrow", "pandas"])
+@pytest.mark.parametrize(("size", "drop"), [(7, True), (1000, False), (9000, True)])
+def test_batches_in_a_row_are_the_slices(format, size, drop):
+    dataset = Dataset.from_dict({"n": range(5000), "s": ["a", None] * 2500}).shuffle(0).with_format(format)
+    starts = range(0, 5000 - (size - 1) * drop, size)
+    for batch, start in zip(dataset.iter(size, drop), starts, strict=True):
+        expected = dataset[start : start + size]
+        if format in ("arrow", "pandas"):
+            assert batch.equals(expected)
+        else:
+            assert_same(batch, expected)

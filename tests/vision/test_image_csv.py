@@ -81,3 +81,9 @@ def test_names_are_numbered_and_decimals_kept(read):
 def test_a_bad_list_is_explained(read, text, options, message):
     with pytest.raises(ValueError, match=message):
         read(text, **options)
+
+
+@pytest.mark.parametrize("classes", [None, ["cafe\u0301"]])
+def test_a_label_is_one_class_however_its_accent_is_typed(read, classes):
+    dataset = read("filepath,label\nimg/a.png,caf\u00e9\nimg/c.jpg,cafe\u0301\n", classes=classes)
+    assert [label for _, label in dataset] == [0, 0]

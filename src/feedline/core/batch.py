@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -97,7 +98,7 @@ class Record(Batch):
         samples = zip(*[field.rows() for field in self.fields], strict=True)
         if self.names is None:
             return list(samples)
-        return [dict(zip(self.names, sample, strict=True)) for sample in samples]
+        return list(map(dict, map(zip, itertools.repeat(self.names), samples)))
 
     def cut(self, start: int, stop: int) -> Batch:
         return Record([field.cut(start, stop) for field in self.fields], self.names)

@@ -19,6 +19,8 @@ Position = list[Any]  # A cursor (None: the start), and the rows to pass over fr
 
 
 class Chunk(Protocol):
+    """What the steps of a stream need of its rows."""
+
     def __len__(self) -> int: ...
 
     def cut(self, start: int, stop: int) -> Self: ...

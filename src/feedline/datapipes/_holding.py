@@ -88,7 +88,9 @@ class Prefetch(Local):
             yield from self.upstream.open(context, cursor)
             return
         chunks = self.upstream.open(dataclasses.replace(context, seeds=False), cursor)
-        head = _until_fleeting(chunks)
-        coming = map_ahead(lambda _: next(head, None), itertools.count(), 1, queued=self.ahead - 1)
-        yield from iter(coming.__next__, None)
+        head, share = _until_fleeting(chunks), 1 / 16  # Of the buffer, for one chunk. The last one stands for the next.
+        coming = map_ahead(lambda _: next(head, None), itertools.count(), 1, lambda _: share, self.ahead - 1)
+        for chunk, start in iter(coming.__next__, None):
+            share = len(chunk) / self.ahead
+            yield chunk, start
         yield from chunks

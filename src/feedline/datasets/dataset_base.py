@@ -140,8 +140,11 @@ class DatasetBase:
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches of consecutive rows."""
-        spans = (rows for rows in self._table.spans(batch_size) if len(rows) == batch_size or not drop_last_batch)
-        return map(self._source.batch, spans)
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+        end = len(self) - len(self) % batch_size * drop_last_batch
+        step = batch_size * max(min(_ITERATED_BYTES // max(self._table.row_bytes, 1), 4096) // batch_size, 1)
+        return self._source.batches(batch_size, (range(at, min(at + step, end)) for at in range(0, end, step)))
 
     def __plan__(self, planning: Planning) -> Indexed | None:
         plannable = behaves_as(self, DatasetBase) and self._format.type not in ("arrow", "pandas")

@@ -153,8 +153,7 @@ class DatasetTransfers(DatasetBase):
         return {name: joined_list(view.store.take(view.index)) for name, view in self._table.views.items()}
 
     def to_list(self) -> list[dict[str, Any]]:
-        columns = self.to_dict()
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return self._table.arrow().to_pylist()
 
     def to_pandas(self, batch_size: int | None = None, batched: bool = False) -> Any:
         frames = (

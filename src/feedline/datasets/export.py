@@ -5,15 +5,17 @@ from __future__ import annotations
 import base64
 import contextlib
 import csv
+import functools
 import io
 import json
 import lzma
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import compute as pc
 from pyarrow import parquet as pq
 
 from feedline.datasets.disk import portable_blocks
@@ -82,11 +84,31 @@ def _as_text(value: Any) -> str:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
-def _python_blocks(table: Table, size: int | None) -> Iterator[list[list[Any]]]:
+def _blocks(table: Table, size: int | None) -> Iterator[pa.Table]:
     with progress_bar("Writing", len(table)) as bar:
         for rows in table.spans(size):
-            yield [joined_list(view.take(rows)) for view in table.views.values()]
+            yield table.arrow(rows)
             bar.update(len(rows))
+
+
+def _json_cells(column: pa.ChunkedArray, encode: Callable[[Any], str]) -> pa.ChunkedArray | pa.Array:
+    """Arrow writes numbers many times faster than Python, but writes 4.0 as 4 and has its own names for infinity."""
+    if pa.types.is_floating(column.type) and pc.all(pc.is_finite(doubles := column.cast(pa.float64()))).as_py():
+        text = doubles.cast(pa.string())
+        if pc.any(pc.equal(pc.floor(doubles), doubles)).as_py():
+            text = pc.replace_substring_regex(text, r"^-?\d+$", r"\0.0")
+        return text.cast(pa.large_string())
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return column.cast(pa.large_string())
+    return pa.array(list(map(encode, joined_list(column.chunks))), pa.large_string())
+
+
+def _json_records(block: pa.Table, encode: Callable[[Any], str]) -> list[str]:
+    word, parts = functools.partial(pa.scalar, type=pa.large_string()), list[Any]()
+    for name, column in zip(block.column_names, block.columns, strict=True):
+        parts += word(("," if parts else "{") + encode(name) + ":"), _json_cells(column, encode)
+    joined = pc.binary_join_element_wise(*parts, word("}"), word(""), null_handling="replace", null_replacement="null")
+    return joined.to_pylist()
 
 
 def write_json(
@@ -94,12 +116,13 @@ def write_json(
 ) -> int:
     if lines and indent is not None:
         raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
-    separators = (",", ":") if indent is None else None
-    encode = json.JSONEncoder(ensure_ascii=force_ascii, default=_as_text, indent=indent, separators=separators).encode
+    encode = json.JSONEncoder(ensure_ascii=force_ascii, default=_as_text, separators=(",", ":")).encode
     with _output(target) as file:
         file.write(b"" if lines else b"[")
-        for number, columns in enumerate(_python_blocks(table, batch_size)):
-            records = [encode(dict(zip(table.views, row, strict=True))) for row in zip(*columns, strict=True)]
+        for number, block in enumerate(_blocks(table, batch_size)):
+            records = _json_records(block, encode)
+            if indent is not None:
+                records = [json.dumps(json.loads(each), ensure_ascii=force_ascii, indent=indent) for each in records]
             file.write(("\n".join(records) + "\n" if lines else "," * bool(number) + ",".join(records)).encode())
         file.write(b"" if lines else b"]")
     return file.count
@@ -118,8 +141,6 @@ def _cells(cells: list[Any], kind: pa.DataType, for_spreadsheet: bool) -> list[A
 
 
 def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, header: bool, for_spreadsheet: bool) -> int:
-    kinds = [view.store.data.type for view in table.views.values()]
-
     def write(rows: Any) -> None:
         text = io.StringIO()
         csv.writer(text, delimiter=sep).writerows(rows)
@@ -127,7 +148,7 @@ def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, heade
 
     with _output(target) as file:
         write([_cells(list(table.views), pa.string(), for_spreadsheet)] if header else [])
-        for columns in _python_blocks(table, batch_size):
-            cells = [_cells(column, kind, for_spreadsheet) for column, kind in zip(columns, kinds, strict=True)]
-            write(zip(*cells, strict=True))
+        for block in _blocks(table, batch_size):
+            columns = (_cells(joined_list(column.chunks), column.type, for_spreadsheet) for column in block.columns)
+            write(zip(*columns, strict=True))
     return file.count

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,7 +85,7 @@ def to_list(array: pa.Array) -> list[Any]:
 
 
 def joined_list(arrays: Iterable[pa.Array]) -> list[Any]:
-    return [cell for array in arrays for cell in to_list(array)]
+    return functools.reduce(operator.iadd, map(to_list, arrays), [])
 
 
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -255,16 +256,11 @@ def to_pandas(table: pa.Table, features: Mapping[str, Any]) -> Any:
     """Integers with nulls get pandas' nullable types, since floats would round them."""
     import pandas as pd
 
-    columns = {}
+    frame = table.to_pandas(integer_object_nulls=True)
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_integer(column.type) and column.null_count:
-            columns[name] = pd.Series(
-                pd.array(column.to_pylist(), str(column.type).replace("u", "U").replace("int", "Int"))
-            )
+        if column.null_count and pa.types.is_integer(column.type):
+            frame[name] = pd.array(frame[name], str(column.type).replace("u", "U").replace("int", "Int"))
         elif isinstance(features[name], ArrayND):
-            columns[name] = pd.Series(
-                Formatter("numpy", keep_dtypes=True).column(column.chunks, features[name], name).rows(), dtype=object
-            )
-        else:
-            columns[name] = column.to_pandas(integer_object_nulls=True)
-    return pd.DataFrame(columns, copy=True)
+            arrays = Formatter("numpy", keep_dtypes=True).column(column.chunks, features[name], name).rows()
+            frame[name] = pd.Series(arrays, dtype=object)
+    return frame

@@ -41,6 +41,7 @@ _REMOTE_THREADS = 16
 _PROBED_BYTES = 256 << 20  # Of local files together, that go into a stream's identity.
 _FOOTERS = 64  # Kept in memory.
 _GENERATED_ROWS = 64
+_THREADED_BYTES = 64 << 10  # A smaller block is read sooner than it is handed over.
 
 
 class _Files(Shards):
@@ -150,7 +151,8 @@ class FileShards(_Files, SequentialShards):
                 rows += len(table)
 
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
-        return read_ahead(self._read(self.files[shard], *cursor or (0, None)))
+        chunks = self._read(file := self.files[shard], *cursor or (0, None))
+        return chunks if file.remote is None and os.path.getsize(file.path) < _THREADED_BYTES else read_ahead(chunks)
 
 
 def file_shards(builder: str, files: Sequence[DataFile], options: dict[str, Any], features: Features | None) -> Shards:
@@ -175,8 +177,10 @@ class TableShards(CountedShards):
     def __init__(self, table: Table, count: int, files: Mapping[str, DataFile] | None = None) -> None:
         self.table, self.count, self.files = table, count, files
         # Blocks are what is permuted, so there must be many.
-        self._rows = 16 if files else max(min(BLOCK_BYTES // max(table.row_bytes, 1), len(table) // 256, 1000), 1)
-        self.threads = _REMOTE_THREADS if files else 1
+        most = 16 if files else max(min(BLOCK_BYTES // max(table.row_bytes, 1), 1000), 1)
+        self._rows = most if files else max(min(most, len(table) // 256), 1)
+        self.together = most // self._rows
+        self.threads = _REMOTE_THREADS if files else int(self._rows * table.row_bytes > _THREADED_BYTES)
 
     def __len__(self) -> int:
         return self.count
@@ -196,8 +200,11 @@ class TableShards(CountedShards):
         rows = np.diff(np.append(np.arange(0, length, self._rows), length))
         return np.stack([rows, rows * (self.table.row_bytes + (200_000 if self.files else 0))], 1)
 
-    def read(self, shard: int, block: int) -> Piece:
-        rows = shard_rows(len(self.table), self.count, shard, True)[block * self._rows : (block + 1) * self._rows]
+    def read_together(self, shard: int, first: int) -> Piece:
+        return self.read(shard, first, self.together)
+
+    def read(self, shard: int, block: int, count: int = 1) -> Piece:
+        rows = shard_rows(len(self.table), self.count, shard, True)[block * self._rows : (block + count) * self._rows]
         piece, files = Piece.of(self.table.arrow(rows), self.table.features), self.files
         if files:
             piece.columns = {

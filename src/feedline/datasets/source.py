@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,8 +62,9 @@ class TableSource:
             Formatter(format.type, **format.options) if arrays else Formatter("torch") if self.by_column else _PYTHON
         )
         self._wraps = self.formatter.converts or (format.type == "numpy" and not tensors_only)
-        self.formatted = [name for name in table.views if format.columns is None or name in format.columns]
-        self.names = list(table.views) if format.output_all_columns else self.formatted
+        chosen = table.views if format.columns is None else set(format.columns)
+        self.formatted = dict.fromkeys(name for name in table.views if name in chosen)
+        self.names = list(table.views if format.output_all_columns else self.formatted)
         self._images = {name: self._plan_images(name, planning) for name in self.by_column if name in self.formatted}
 
     def _plan_images(self, name: str, planning: Planning | None) -> Any:
@@ -132,11 +133,26 @@ class TableSource:
     def batch(self, rows: tables.Rows) -> Any:
         """What indexing with several rows gives."""
         if self.format.type in ("arrow", "pandas"):
-            table = self.table.only(self.names).arrow(rows)
-            return table if self.format.type == "arrow" else to_pandas(table, self.table.features)
+            return self._framed(self.table.only(self.names).arrow(rows))
         return (
             {name: self.values(name, rows) for name in self.names} if self.transform is None else self.transformed(rows)
         )
+
+    def batches(self, size: int, spans: Iterable[range]) -> Iterator[Any]:
+        """`batch` for each `size` rows. Arrow data and Python objects are made a span at a time, and then cut."""
+        for span in spans:
+            starts = range(0, len(span), size)
+            if self.format.type in ("arrow", "pandas"):
+                table = self.table.only(self.names).arrow(span)
+                yield from (self._framed(table.slice(start, size)) for start in starts)
+            elif self.format.type is None and not self.has_media:
+                columns = self.batch(span).items()
+                yield from ({name: cells[start : start + size] for name, cells in columns} for start in starts)
+            else:
+                yield from (self.batch(span[start : start + size]) for start in starts)
+
+    def _framed(self, table: Any) -> Any:
+        return table if self.format.type == "arrow" else to_pandas(table, self.table.features)
 
     @functools.cached_property
     def _cells(self) -> Sequence[tuple[str, Any, Any, Any]] | None:
@@ -152,7 +168,7 @@ class TableSource:
         row = {name: cell(*locate(index), feature, name) for name, locate, cell, feature in self._cells}
         return self.formatter.convert(row) if self.formatter.converts else row
 
-    @property
+    @functools.cached_property
     def has_media(self) -> bool:
         return any(is_media(self.table.features[name]) for name in self.names)
 

@@ -35,6 +35,9 @@ def map_ahead(
     queued: int = 0,
 ) -> Iterator[T]:
     """`map`, which runs `threads + queued` items ahead, or fewer if their weights add up to 1."""
+    if threads == 0:
+        yield from map(function, items)
+        return
     pool, running, load = ThreadPoolExecutor(threads, "feedline"), deque[tuple[Future[T], float]](), 0.0
     try:
         for item in items:

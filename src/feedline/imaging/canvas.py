@@ -39,7 +39,10 @@ def resolve(
     if step["op"] == ops.RANDOM_CROP:
         wanted = f"a crop of {step['height']}x{step['width']}; resize it first, or pass pad_if_needed=True"
         raise ValueError(f"An image of {height}x{width} is too small for {wanted}")
-    raise ValueError(f"Nothing is left of an image of {height}x{width} after it is resized, cropped or padded")
+    raise ValueError(
+        f"Nothing is left of an image of {height}x{width} after it is resized, cropped or padded, "
+        "or a side would reach 2**30 pixels"
+    )
 
 
 def as_sample(pixels: NDArray[Any], program: Program) -> Any:

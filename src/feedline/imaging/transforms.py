@@ -274,13 +274,20 @@ def _channels_first(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(planes, array.dtype.newbyteorder("="), order="C"))
 
 
+def _values(pic: Any) -> np.ndarray:
+    """`np.asarray`, but with each colour's rows in one piece, from which planes are copied many times faster."""
+    if not (isinstance(pic, Image.Image) and pic.mode == "RGB"):
+        return np.asarray(pic)
+    return np.frombuffer(pic.tobytes("raw", "RGB;L"), np.uint8).reshape(pic.height, 3, pic.width).swapaxes(1, 2)
+
+
 class PILToTensor(_Transform):
     """A PIL image as a tensor of shape (channels, height, width), with its values unchanged."""
 
     def forward(self, pic: Image.Image) -> torch.Tensor:
         if not isinstance(pic, Image.Image):
             raise TypeError(f"PILToTensor takes a PIL image, not {type(pic).__name__}")
-        return _channels_first(np.asarray(pic.convert("L")) > 0 if pic.mode == "1" else np.asarray(pic))
+        return _channels_first(np.asarray(pic.convert("L")) > 0 if pic.mode == "1" else _values(pic))
 
 
 class ToTensor(_Transform):
@@ -293,7 +300,7 @@ class ToTensor(_Transform):
         if not isinstance(pic, Image.Image | np.ndarray):
             raise TypeError(f"ToTensor takes a PIL image or a NumPy array, not {type(pic).__name__}")
         mode = pic.mode if isinstance(pic, Image.Image) else ""
-        tensor = _channels_first((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else np.asarray(pic))
+        tensor = _channels_first((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else _values(pic))
         white = 65535 if mode.startswith("I;16") else 255 if tensor.dtype is torch.uint8 else None
         return tensor if white is None else tensor.to(torch.get_default_dtype()).div_(white)
 

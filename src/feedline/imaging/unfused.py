@@ -26,6 +26,7 @@ _ENHANCERS: dict[int, Callable[[Image.Image], Any]] = {
     ops.SATURATION: ImageEnhance.Color,
 }
 _PADDING_NAMES: dict[int, Any] = {method: name for name, method in PADDINGS.items()}
+_TORCH_PADDINGS = {ops.EDGE: "replicate", ops.REFLECT: "reflect"}
 
 
 def size_of(image: Any) -> tuple[int, int]:
@@ -98,8 +99,9 @@ def _move_image(image: Image.Image, op: int, step: Step, box: Box, amount: float
         padded = Image.new(image.mode, (width, height), colour)
         padded.paste(image, (-left, -top))
     else:
-        rows, columns = _repeated(step, top, image.height, height), _repeated(step, left, image.width, width)
-        values = np.asarray(image).take(rows, 0).take(columns, 1)
+        values = np.asarray(image)
+        margins = (-top, height - image.height + top), (-left, width - image.width + left), (0, 0)
+        values = np.pad(values, margins[: values.ndim], _PADDING_NAMES[step.method])
         padded = (
             Image.fromarray(values) if image.mode == "1" else Image.frombytes(image.mode, (width, height), values.data)
         )
@@ -158,6 +160,21 @@ def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
     return value - spread * torch.minimum(angle, 4 - angle).clamp(0, 1)
 
 
+def _pad_tensor(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
+    """torch's own padding is the quickest, but takes only some modes, types and shapes."""
+    (top, left, height, width), (rows, columns) = box, image.shape[-2:]
+    margins, mode = (-left, width - columns + left, -top, height - rows + top), _TORCH_PADDINGS.get(step.method)
+    if step.method == ops.CONSTANT and step.fill == (0,):
+        return functional.pad(image, margins)
+    if step.method == ops.CONSTANT:
+        padded = _by_channel(step, image).expand(*image.shape[:-2], height, width).clone()
+        padded[..., -top : rows - top, -left : columns - left] = image
+        return padded
+    if mode and image.ndim == 3 and image.dtype in (torch.uint8, torch.float32) and max(margins) < min(rows, columns):
+        return functional.pad(image, margins, mode)
+    return image[..., _repeated(step, top, rows, height), :][..., _repeated(step, left, columns, width)]
+
+
 def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: float) -> torch.Tensor:
     top, left, height, width = box
     if op == ops.CROP:
@@ -165,12 +182,7 @@ def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: flo
     if op in (ops.HFLIP, ops.VFLIP):
         return image.flip(-1 if op == ops.HFLIP else -2)
     if op == ops.PAD:
-        rows, columns = image.shape[-2:]
-        if step.method != ops.CONSTANT:
-            return image[..., _repeated(step, top, rows, height), :][..., _repeated(step, left, columns, width)]
-        padded = _by_channel(step, image).expand(*image.shape[:-2], height, width).clone()
-        padded[..., -top : rows - top, -left : columns - left] = image
-        return padded
+        return _pad_tensor(image, step, box)
     if op == ops.GREY:
         return _grey(image).expand(*image.shape[:-3], int(step.args[0]), -1, -1).contiguous()
     white = 1.0 if image.is_floating_point() else torch.iinfo(image.dtype).max

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from feedline.storage.files import DataFile
 from feedline.storage.text import numbered
+from feedline.storage.types import map_leaves
 
 _MAGIC = b"ARROW1"
 _END = b"\xff\xff\xff\xff\0\0\0\0"
@@ -17,6 +18,23 @@ _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 def _cut_short(name: object) -> ValueError:
     return ValueError(f"{name} is cut short or is not an Arrow file: its end marker is missing.")
+
+
+def _as_bytes(kind: pa.DataType) -> pa.DataType:
+    return pa.binary() if pa.types.is_string(kind) else pa.large_binary() if pa.types.is_large_string(kind) else kind
+
+
+def _checked(table: pa.Table, name: object) -> pa.Table:
+    """Arrow trusts offsets, and a damaged one would crash it. Text is checked as bytes, so that it is not read."""
+    try:
+        table.validate()
+        for column in table.columns:
+            kind = map_leaves(column.type, _as_bytes)
+            for chunk in () if pa.types.is_primitive(kind) else column.chunks:
+                chunk.view(kind).validate(full=True)
+    except pa.ArrowException as error:
+        raise ValueError(f"Cannot read {name}: {error}") from error
+    return table
 
 
 def map_table(path: str) -> pa.Table:
@@ -31,10 +49,9 @@ def map_table(path: str) -> pa.Table:
         raise _cut_short(path)
     try:
         table = (pa.ipc.open_file if as_file else pa.ipc.open_stream)(data).read_all()
-        table.validate()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
-    return table
+    return _checked(table, path)
 
 
 class _Tail:
@@ -64,6 +81,6 @@ class ArrowReader:
             tail = _Tail(stream)
             reader = pa.ipc.open_stream(tail)
             yield pa.Table.from_batches([], reader.schema)
-            yield from (pa.Table.from_batches([batch]) for batch in reader)
+            yield from (_checked(pa.Table.from_batches([batch]), file) for batch in reader)
         if tail.last != _END:
             raise _cut_short(file)

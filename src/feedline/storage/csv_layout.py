@@ -47,7 +47,7 @@ def _separator(text: str) -> str:
 
 def _used(row: list[str]) -> int:
     """The cells up to the last one that holds something."""
-    return max((number + 1 for number, cell in enumerate(row) if cell.strip()), default=0)
+    return next((count for count in range(len(row), 0, -1) if row[count - 1].strip()), 0)
 
 
 def _groups_columns(row: list[str], below: list[list[str]]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None"])
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None"]
 _WITH_COMMAS = r"^[-+]?(\d+(,\d+)?|\d{1,3}(\.\d{3})+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d+\.\d+)$"
 
 
@@ -26,7 +26,7 @@ class Kind(enum.IntEnum):
 def present(cells: pa.Array) -> pa.Array:
     """The cells without surrounding space, and null where they say that nothing is there."""
     cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(cells, _MISSING), None, cells)
+    return pc.if_else(pc.is_in(cells, pa.array(_MISSING, pa.string())), None, cells)
 
 
 def _is_code(cells: pa.Array) -> bool:
@@ -83,6 +83,10 @@ def parse(cells: pa.Array, kind: Kind, decimal: str = ".", thousands: str | None
     """The cells as values of this kind, or None unless they all are. Empty cells are null already."""
     if kind is Kind.TEXT:
         return cells
+    if kind is Kind.EMPTY and cells.null_count == len(cells):
+        return pa.nulls(len(cells))
+    if kind < Kind.INT and len(cells) and (cells[0].as_py() or "").lstrip("-")[:1].isdigit():
+        return None
     if kind >= Kind.INT and decimal == "." and not thousands:
         numbers = _numbers(cells, kind)
         if numbers is not None and not (kind is Kind.FLOAT and pc.any(pc.is_nan(numbers)).as_py()):

@@ -78,11 +78,11 @@ class JsonReader:
             document = whole((block for block, _ in itertools.chain(first, blocks)), f"The JSON document {file}")
             yield from numbered(self._document(document, file), start)
             return
-        names, strings = list[str](), pa.schema([])
+        names, strings = dict[str, None](), pa.schema([])
         for block, place in itertools.chain(first, blocks):
             table = self._parse(block, strings)
             if table is not None:
-                names += [name for name in table.column_names if name not in names]
+                names |= dict.fromkeys(table.column_names)
                 # Arrow takes strings that look like dates for timestamps, so read those columns again as strings.
                 typed = [
                     (f.name, map_leaves(f.type, lambda t: pa.string() if pa.types.is_timestamp(t) else t))
@@ -94,7 +94,7 @@ class JsonReader:
             if table is None:
                 table = _table(self._values(block, file, place.lines), file, rows)
             else:
-                table = table.select([name for name in names if name in table.column_names])
+                table = table.select(list(filter(set(table.column_names).__contains__, names)))
             yield table, [rows, *place]
             rows += len(table)
 

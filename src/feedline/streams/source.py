@@ -52,12 +52,17 @@ class SequentialShards(Shards):
 class CountedShards(Shards):
     """Each is made of blocks that can be read alone, and whose sizes are known."""
 
+    together = 1  # The blocks that are read as one when the order is not shuffled.
+
     @abstractmethod
     def sizes(self, shard: int) -> Indices:
         """The rows and the bytes of each block."""
 
     @abstractmethod
     def read(self, shard: int, block: int) -> Any: ...
+
+    def read_together(self, shard: int, first: int) -> Any:
+        return self.read(shard, first)
 
     @functools.cached_property
     def catalog(self) -> Indices:
@@ -91,7 +96,8 @@ class CountedShards(Shards):
 
 
 def _read_row(shards: CountedShards, row: Sequence[int]) -> Any:
-    return shards.read(row[0], row[1])
+    """A row that is read in order has the place of its shard as a fifth field."""
+    return (shards.read_together if len(row) > 4 else shards.read)(row[0], row[1])
 
 
 def _weighed(blocks: Iterator[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
@@ -154,10 +160,10 @@ class _InOrder(Plan):
     def _blocks(self, shards: CountedShards, context: Context, first: int, first_block: int) -> Chunks:
         sizes = enumerate(map_ahead(shards.sizes, self.numbers[first:], shards.threads), first)
         blocks = (
-            (self.numbers[place], block, rows, nbytes, place)
+            (self.numbers[place], block, *(shard[block] * shards.together).tolist(), place)
             for place, shard in sizes
-            for block, (rows, nbytes) in enumerate(shard.tolist())
-            if rows and (place, block) >= (first, first_block)
+            for block in range(first_block if place == first else 0, len(shard), shards.together)
+            if shard[block, 0]
         )
         return ((chunk, [row[4], row[1]]) for chunk, row in shards.read_blocks(context, blocks))
 

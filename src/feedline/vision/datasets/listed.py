@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from feedline.vision.datasets.samples import Samples
 
 _PATH_NAMES = ("filepath", "path", "filename", "file", "imagepath", "imgpath", "image", "img", "imagename")
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "classname", "y")
+_composed = functools.partial(unicodedata.normalize, "NFC")  # An accent is one letter, however it was typed.
 
 
 def _column(header: list[str], wanted: str | None, usual: Sequence[str]) -> int | None:
@@ -100,7 +103,7 @@ class ImageCSV(FileDataset):
                 raise ValueError(
                     f"Row {row + 1} of the table in {file} has no {what}: {names[row]!r}, {labels[row]!r}."
                 )
-        return names, labels
+        return names, list(map(_composed, labels))
 
     def _number(self, labels: list[str], classes: Sequence[str] | None) -> NDArray[Any]:
         self.classes: list[str] = []
@@ -119,7 +122,7 @@ class ImageCSV(FileDataset):
                 )
         self.class_to_idx = number_classes(sorted(set(labels)) if classes is None else classes)
         self.classes = list(self.class_to_idx)
-        numbers = {str(name): number for name, number in self.class_to_idx.items()}
+        numbers = {_composed(str(name)): number for name, number in self.class_to_idx.items()}
         if unknown := sorted(set(labels) - set(numbers)):
             raise ValueError(f"{self.csv_path} has the labels {unknown}, which are not among the given classes.")
         return np.array([numbers[label] for label in labels], np.int64)
