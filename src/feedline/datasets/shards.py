@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from feedline.storage.csv import CsvReader
 from feedline.storage.files import DataFile
 from feedline.storage.parquet import ParquetReader, read_footer
 from feedline.storage.types import widen
+from feedline.streams.lanes import Window, equal_edges
 from feedline.streams.plan import Plan
 from feedline.streams.replay import replayed
 from feedline.streams.source import CountedShards, SequentialShards, Shards, Source
@@ -199,6 +200,16 @@ class TableShards(CountedShards):
         length = len(shard_rows(len(self.table), self.count, shard, True))
         rows = np.diff(np.append(np.arange(0, length, self._rows), length))
         return np.stack([rows, rows * (self.table.row_bytes + (200_000 if self.files else 0))], 1)
+
+    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[Window]) -> Iterator[Piece]:
+        """Small blocks are gathered all at once, since each would cost a slice for every column."""
+        if self.threads:
+            yield from super().read_windows(context, blocks, windows)
+            return
+        starts = equal_edges(len(self.table), self.count)[blocks[:, 0]] + blocks[:, 1] * self._rows
+        for window in windows:
+            rows = np.concatenate([starts[n] + np.arange(low, high) for n, low, high in window.pieces])
+            yield Piece.of(self.table.arrow(rows), self.table.features)
 
     def read_together(self, shard: int, first: int) -> Piece:
         return self.read(shard, first, self.together)

@@ -64,6 +64,14 @@ class CountedShards(Shards):
     def read_together(self, shard: int, first: int) -> Any:
         return self.read(shard, first)
 
+    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.Window]) -> Iterator[Any]:
+        """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
+        needed = (blocks[n].tolist() for window in windows for n, *_ in window.pieces)
+        reads = self.read_blocks(context, needed, len(windows[0].pieces) if windows else 0)  # A window ahead.
+        for window in windows:
+            parts = [next(reads)[0].cut(low, high) for _, low, high in window.pieces]
+            yield parts[0].join(parts)
+
     @functools.cached_property
     def catalog(self) -> Indices:
         """The shard, number, rows and bytes of every block that has rows."""
@@ -326,11 +334,9 @@ class Source(Plan):
         """The cursor is the number of a row in this part."""
         assert self.shuffling is not None and isinstance(self.shards, CountedShards)
         blocks, wanted = self.plan_lane(context, row)
-        needed = (blocks[n].tolist() for window, *_ in wanted for n, *_ in window.pieces)
-        reads = self.shards.read_blocks(context, needed, len(wanted[0][0].pieces) if wanted else 0)  # A window ahead.
-        for window, start, stop in wanted:
-            parts = [next(reads)[0].cut(low, high) for _, low, high in window.pieces]
-            whole, mine = parts[0].join(parts), slice(start - window.start, stop - window.start)
+        wholes = self.shards.read_windows(context, blocks, [window for window, *_ in wanted])
+        for (window, start, stop), whole in zip(wanted, wholes, strict=True):
+            mine = slice(start - window.start, stop - window.start)
             if not self.shuffling.rows:
                 yield whole.cut(mine.start, mine.stop), row
             else:
