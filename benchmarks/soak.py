@@ -84,5 +84,5 @@ if __name__ == "__main__":
             count += 2
         readings.append(held())
         print(f"| {count:,} | {' | '.join(map(str, readings[-1]))} |", flush=True)
-    growth = np.min(readings[-3:], 0) - np.max(readings[:3], 0)
+    growth = np.min(readings[-3:], 0) - np.median(readings[:3], 0)
     sys.exit(f"They grew by {growth}." if (growth > [SLACK_MB, 0, 0, 0]).any() else 0)
