@@ -276,7 +276,7 @@ def test_persistent_workers_last_as_long_as_the_loader():
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_parent(tmp_path, how, method):
     code = f"""
-        import time, numpy as np
+        import signal, time, numpy as np
         from feedline.data import DataLoader
         class Stuck:
             def __len__(self):
@@ -285,6 +285,7 @@ def test_nothing_outlives_the_parent(tmp_path, how, method):
                 time.sleep(999 * (index > 1))
                 return np.zeros(99_999)
         if __name__ == "__main__":
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
             for step, _ in enumerate(DataLoader(Stuck(), num_workers=2, multiprocessing_context="{method}")):
                 print(step, flush=True)
     """
