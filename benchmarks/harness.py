@@ -14,7 +14,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from feedline.core.host import cores_here
+
+CORES = cores_here()
 WORKER_SETTINGS = [{"num_workers": 0}, {"num_workers": CORES}, {"num_workers": CORES, "persistent_workers": True}]
 _ratios: dict[str, float] = {}
 

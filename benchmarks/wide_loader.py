@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import torch
 from harness import CORES, compare_calls, drain, summary
+from loader import Counter, Made
 from offline import ROOT, empty_folder
 from PIL import Image
 from samples import records
@@ -17,28 +18,6 @@ from samples import records
 import feedline
 
 LIBRARIES = {"torch": torch.utils.data, "feedline": feedline.data}
-
-
-class Made(torch.utils.data.Dataset):
-    def __init__(self, length, make):
-        self.length, self.make = length, make
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.make(index)
-
-
-class Counting(torch.utils.data.IterableDataset):
-    """It shards itself, so that both loaders give each number once."""
-
-    def __init__(self, length):
-        self.length = length
-
-    def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        return iter(range(worker.id, self.length, worker.num_workers) if worker else range(self.length))
 
 
 def batches(length, batch_size, workers):
@@ -52,12 +31,12 @@ def batches(length, batch_size, workers):
         "a class, tensor and label": lambda m: Made(length, lambda i: (rows[i], i)),
         "a class, nested dict": lambda m: Made(length, lambda i: {"a": {"x": np.zeros(9), "n": i}, "s": "text"}),
         "a class, strings": lambda m: Made(length, str),
-        "an iterable of integers": lambda m: Counting(length),
+        "an iterable of integers": lambda m: Counter(length),
     }
 
     def epoch(make, library):
         dataset = make(library)
-        drain(library.DataLoader(dataset, batch_size, not isinstance(dataset, Counting), num_workers=workers))
+        drain(library.DataLoader(dataset, batch_size, not isinstance(dataset, Counter), num_workers=workers))
 
     calls = {name: functools.partial(epoch, make) for name, make in datasets.items()}
     compare_calls(f"loader, {length:,} samples, batch {batch_size}, {workers} workers", LIBRARIES, calls)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 
 def locate(error: Exception, where: str) -> Exception:
     """`error` with `where` added, keeping its type and traceback."""
@@ -28,3 +30,9 @@ def describe(error: BaseException) -> str:
 
 def missing_extra(extra: str, error: ImportError) -> ImportError:
     return ImportError(f"This needs {error.name!r}, which comes with the `{extra}` extra: install feedline[{extra}].")
+
+
+def checked_count(name: str, value: int, least: int = 1) -> int:
+    if operator.index(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)

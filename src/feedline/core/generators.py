@@ -12,6 +12,7 @@ import hashlib
 import random
 import struct
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,3 +167,15 @@ class Private:
     def __exit__(self, *_: object) -> None:
         self.state = take()
         restore(self._outer)
+
+
+def call_seeded(key: int | None, position: int, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, seeded unless there is no key. The caller's generators are put back."""
+    if key is None:
+        return function(*args)
+    callers = take()
+    try:
+        seed(key, position)
+        return function(*args)
+    finally:
+        restore(callers)

@@ -46,7 +46,7 @@ class Placement:
 
 def is_stream(dataset: Any) -> bool:
     """Whether it is one of our streams, with our `__iter__`. This does not import Arrow."""
-    return getattr(getattr(type(dataset), "__iter__", None), "__module__", "") == "feedline.datasets.iterable"
+    return getattr(getattr(type(dataset), "__iter__", None), "__module__", "") == "feedline.datasets.iterable_base"
 
 
 def is_pipe(dataset: Any) -> bool:

@@ -45,19 +45,15 @@ class _Finisher:
     def _collate(self, batch: Batch) -> Any:
         return collate_batch(self.collate_fn, batch) if self.batched else self.collate_fn(batch.rows()[0])
 
+    def _batches(self, piece: Any, size: int, key: int, first: int) -> list[Any]:
+        whole = self.reading.batch(piece, RandomKey(key, range(first, first + len(piece))), self.destination)
+        if len(piece) <= size:
+            return [self._collate(whole)]
+        return [self._collate(whole.cut(start, start + size)) for start in range(0, len(piece), size)]
+
     def __call__(self, job: tuple[Any, int, int, int]) -> list[Any]:
-        piece, size, key, first = job
-        callers = generators.take() if self.seeds else None
-        try:
-            if self.seeds:
-                generators.seed(key, first)
-            whole = self.reading.batch(piece, RandomKey(key, range(first, first + len(piece))), self.destination)
-            if len(piece) <= size:
-                return [self._collate(whole)]
-            return [self._collate(whole.cut(start, start + size)) for start in range(0, len(piece), size)]
-        finally:
-            if callers is not None:
-                generators.restore(callers)
+        *_, key, first = job
+        return generators.call_seeded(key if self.seeds else None, first, self._batches, *job)
 
 
 class _StreamOrder:

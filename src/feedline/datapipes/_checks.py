@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
+
+from feedline.core.errors import checked_count
 
 T = TypeVar("T")
 
@@ -17,8 +18,8 @@ def pipe(cls: type[T]) -> type[T]:
 
 def at_least(least: int, **values: int | None) -> None:
     for name, value in values.items():
-        if value is not None and operator.index(value) < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}.")
+        if value is not None:
+            checked_count(name, value, least)
 
 
 def callables(**values: Any) -> None:

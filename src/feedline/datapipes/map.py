@@ -17,6 +17,7 @@ from feedline.datapipes._steps import Listed, Shuffle
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.mapping import bound
 from feedline.streams.plan import Plan
+from feedline.streams.steps import count_batches
 
 __all__ = [
     "Batcher",
@@ -141,7 +142,7 @@ class Batcher(MapDataPipe[Any]):
         )
 
     def __len__(self) -> int:
-        return (len(self.datapipe) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        return count_batches(len(self.datapipe), self.batch_size, self.drop_last)
 
 
 class Concater(MapDataPipe[Any]):

@@ -13,6 +13,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from feedline.core import html
+from feedline.core.errors import checked_count
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
@@ -140,8 +141,7 @@ class DatasetBase:
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches of consecutive rows."""
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+        batch_size = checked_count("batch_size", batch_size)
         end = len(self) - len(self) % batch_size * drop_last_batch
         step = batch_size * max(min(_ITERATED_BYTES // max(self._table.row_bytes, 1), 4096) // batch_size, 1)
         return self._source.batches(batch_size, (range(at, min(at + step, end)) for at in range(0, end, step)))

@@ -25,7 +25,7 @@ def whole(pieces: Iterable[Any], what: object, empty: Any = b"") -> Any:
         held.append(piece)
         size += len(piece)
         check_size(size, what)
-    return (held[0][:0] if held else empty).join(held)
+    return empty.join(held)
 
 
 def read_whole(file: Any, what: object) -> Any:

@@ -65,14 +65,7 @@ class Seeded:
 
     def __call__(self, job: tuple[Any, int, int | None]) -> Any:
         chunk, index, key = job
-        if key is None:
-            return self.function.compute(chunk, index)
-        callers = generators.take()
-        try:
-            generators.seed(key, index)
-            return self.function.compute(chunk, index)
-        finally:
-            generators.restore(callers)
+        return generators.call_seeded(key, index, self.function.compute, chunk, index)
 
 
 def key_of(step: Plan, context: Context) -> int:
@@ -211,6 +204,10 @@ class Repeat(Local):
             inner = None
 
 
+def count_batches(rows: Any, size: int, drop_last: bool) -> Any:
+    return (rows + (0 if drop_last else size - 1)) // size
+
+
 @dataclass(frozen=True, eq=False)
 class Group(Local):
     """Each `size` rows become one. `nest(chunk, size)` does that to a chunk, whose last group may be short."""
@@ -221,7 +218,7 @@ class Group(Local):
 
     def counts(self, context: Context) -> Indices | None:
         counts = self.upstream.counts(context)
-        return None if counts is None else (counts + (0 if self.drop_last else self.size - 1)) // self.size
+        return None if counts is None else count_batches(counts, self.size, self.drop_last)
 
     def describe(self) -> str:
         return f"batch {self.size}"

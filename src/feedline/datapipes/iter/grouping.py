@@ -15,6 +15,7 @@ from feedline.datapipes._stage import Op, batched, name_of, then
 from feedline.datapipes._steps import Fresh, Regroup, Shuffle
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.plan import Plan
+from feedline.streams.steps import count_batches
 
 
 @pipe
@@ -31,7 +32,7 @@ class Batcher(IterDataPipe[Any]):
         return batched(setting.plan(self.datapipe), self.batch_size, self.drop_last, self.wrapper_class)
 
     def __len__(self) -> int:
-        return (len(self.datapipe) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        return count_batches(len(self.datapipe), self.batch_size, self.drop_last)
 
 
 def _unnested(level: int, items: Any) -> Iterator[Any]:
