@@ -27,7 +27,8 @@ from samples import records, tokens
 import feedline
 from feedline.core.stream import Context
 from feedline.streams.plan import Part, Shuffling
-from feedline.streams.source import CountedShards, Source
+from feedline.streams.shards import CountedShards
+from feedline.streams.source import Source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from servers import FileServer

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-# Each command imports its own module, so that --help need not wait for torch.
+# Each command imports its own module, so that --help need not wait for Arrow and torch.
 app = typer.Typer(
     help="Look at, check, time and convert training data.",
     no_args_is_help=True,

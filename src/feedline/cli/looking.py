@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,15 @@ from typing import Any
 from feedline.cli.report import Report
 from feedline.cli.sources import columns_of, label_columns, main_split, open_splits
 from feedline.core.html import shortened
-from feedline.core.stream import Context
-from feedline.datasets import Image
+from feedline.core.stream import Context, Reader
+from feedline.datasets import Image, disk
+from feedline.datasets.formatting import Format
+from feedline.datasets.loading import Found
+from feedline.datasets.locating import locate
+from feedline.datasets.table_shards import TableShards
 from feedline.storage.atomic import replacing_file
+from feedline.streams.shards import ROWS, CountedShards
+from feedline.streams.source import Source
 
 
 def _plain(value: Any) -> Any:
@@ -26,18 +33,31 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def info(source: str, split: str | None, config: str | None, rows: int) -> Report:
+def _counted(source: str, split: str | None, config: str | None) -> dict[str, CountedShards]:
     """Parquet is counted from its footers, and folders from their listing. Other files are loaded."""
+    if not disk.is_saved(source):
+        found = Found.of(locate(os.path.expanduser(source), config), {}, None)
+        if split is None or split in found.files:
+            shards = {name: found.shards(name) for name in found.files if split in (None, name)}
+            return {
+                name: each if isinstance(each, CountedShards) else TableShards(found.table(name), 1)
+                for name, each in shards.items()
+            }
+    splits = open_splits(source, split, config)
+    return {name: TableShards(dataset.as_saved().table, 1) for name, dataset in splits.items()}
+
+
+def info(source: str, split: str | None, config: str | None, rows: int) -> Report:
+    """It reads the shards themselves, since a stream would import torch."""
     facts, lines = {}, []
-    for name, stream in open_splits(source, split, config, streaming=True).items():
-        if (counts := stream.plan.counts(Context())) is None:
-            table = open_splits(source, name, config)[name]
-            stream, counts = table.to_iterable_dataset(), [len(table)]
-        first = [_plain(row) for row in stream.decode(False).take(rows)]
-        facts[name] = {"rows": int(counts[0]), "features": stream.features.to_dict(), "first_rows": first}
-        lines.append(f"{name}: {int(counts[0]):,} rows")
-        width = max(map(len, stream.features), default=0)
-        lines += [f"  {column:{width}}  {shortened(repr(kind), 90)}" for column, kind in stream.features.items()]
+    for name, shards in _counted(source, split, config).items():
+        count, features = int(shards.catalog[:, ROWS].sum()), shards.blank().features
+        piece = Reader(Source.of(shards), Context()).read(rows)
+        first = [] if piece is None else _plain(piece.decoding(False).source(Format()).read(range(len(piece))).rows())
+        facts[name] = {"rows": count, "features": features.to_dict(), "first_rows": first}
+        lines.append(f"{name}: {count:,} rows")
+        width = max(map(len, features), default=0)
+        lines += [f"  {column:{width}}  {shortened(repr(kind), 90)}" for column, kind in features.items()]
         lines += [
             f"  {number}: " + ", ".join(f"{k}={shortened(repr(v), 60)}" for k, v in row.items())
             for number, row in enumerate(first)

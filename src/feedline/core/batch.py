@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from feedline.core import buffers
-from feedline.core.collate import default_collate
+from feedline.core.deferred import Deferred, torch
 
 Indices = NDArray[np.int64]
+_collation = Deferred("feedline.core.collate")
 
 
 class Batch(ABC):
@@ -30,7 +30,7 @@ class Batch(ABC):
 
     def collate(self) -> Any:
         """What `default_collate(self.rows())` gives."""
-        return default_collate(self.rows())
+        return _collation.default_collate(self.rows())
 
     def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
         """Merge `parts`, which are all of this type, column by column. None if they do not line up."""

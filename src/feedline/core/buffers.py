@@ -13,8 +13,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
+
+from feedline.core.deferred import torch
 
 SMALL = 64 << 10  # Below this, malloc reuses memory as well as we do.
 _SPARE_BYTES = 128 << 20  # Idle slots of one size are kept up to this, however many they are.

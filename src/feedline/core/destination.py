@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
+from feedline.core.deferred import torch
 
 
 class Untoned(NamedTuple):

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
+
+from feedline.core.deferred import is_tensor, torch
 
 
 def _feed(state: Any, value: Any) -> None:
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+    if is_tensor(value) and value.layout == torch.strided and not value.is_nested:
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
         dense = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
         state.update(dense.view(torch.uint8).numpy())

@@ -65,15 +65,8 @@ class Snapshot(NamedTuple):
         return same_numpy and self.python == other.python and self.torch.equal(other.torch)
 
     def to_json(self) -> list[Any]:
-        if not isinstance(self.numpy, bytes):
-            return [pack(self.python), self.python_spare, None, None, pack_state(self.torch)]
-        return [
-            pack(self.python),
-            self.python_spare,
-            pack(self.numpy),
-            self.numpy_spare,
-            pack_state(self.torch),
-        ]
+        numpy = pack(self.numpy) if isinstance(self.numpy, bytes) else None
+        return [pack(self.python), self.python_spare, numpy, self.numpy_spare, pack_state(self.torch)]
 
     @classmethod
     def from_json(cls, saved: list[Any]) -> Snapshot:

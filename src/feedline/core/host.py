@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch.distributed as dist
+
+from feedline.core.deferred import has_torch, torch
 
 # By cgroup version: the folder, the limit, the usage, and the line that counts droppable file pages.
 _CGROUPS = {
@@ -19,9 +20,19 @@ _CGROUPS = {
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
 
+def _in_process_group() -> bool:
+    return has_torch() and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def joined_ranks() -> tuple[int, int]:
+    """The rank and the world size, if torch.distributed is initialised. Else those of a lone process."""
+    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if _in_process_group() else (0, 1)
+
+
 def rank_and_world_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
+    """As `joined_ranks`, but until then what the launcher says."""
+    if _in_process_group():
+        return joined_ranks()
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 
 

@@ -27,12 +27,13 @@ class Traits:
     immutable: bool = False  # Whether no one could tell if it were read ahead.
 
     def __add__(self, other: Traits) -> Traits:
-        notes, user_code = (
-            dict.fromkeys(self.notes + other.notes),
-            dict.fromkeys(self.user_code + other.user_code),
+        return Traits(
+            notes=tuple(dict.fromkeys(self.notes + other.notes)),
+            user_code=tuple(dict.fromkeys(self.user_code + other.user_code)),
+            sample_bytes=self.sample_bytes + other.sample_bytes,
+            draws=self.draws or other.draws,
+            immutable=self.immutable and other.immutable,
         )
-        size, draws = self.sample_bytes + other.sample_bytes, self.draws or other.draws
-        return Traits(tuple(notes), tuple(user_code), size, draws, self.immutable and other.immutable)
 
 
 class Indexed(Protocol):

@@ -6,8 +6,9 @@ import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from feedline.core.deferred import torch
 
 
 def derive(*parts: int | str) -> int:

@@ -10,11 +10,6 @@ import torch
 import torch.distributed as dist
 
 
-def joined_ranks() -> tuple[int, int]:
-    """The rank and the world size, if torch.distributed is initialised. Else those of a lone process."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-
-
 class Quorum:
     def __init__(self, timeout: float | None = None) -> None:
         self._timeout = None if timeout is None else timedelta(seconds=timeout)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from feedline.core.batch import Batch, Column, Indices
+from feedline.core.deferred import is_tensor, torch
 
 
 class Ragged(Batch):
@@ -49,11 +49,13 @@ def _stack(rows: Sequence[Any]) -> bool:
 def columnar(batch: Batch, form: str) -> Any:
     """A batch as one value: an array if its samples stack, and else a list. For NumPy, that list is an array too."""
     if type(batch) is Column:
-        return batch.rows() if batch.form == "python" else batch.data if batch.form == "numpy" else batch.collate()
+        if batch.form == "python":
+            return batch.rows()
+        return batch.data if batch.form == "numpy" else batch.collate()
     rows = batch.rows()
     if form == "python" or not rows:
         return rows
-    if isinstance(rows[0], torch.Tensor | np.ndarray | np.generic) and _stack(rows):
+    if (is_tensor(rows[0]) or isinstance(rows[0], np.ndarray | np.generic)) and _stack(rows):
         return torch.stack(rows) if form == "tensor" else np.stack(rows)
     if form == "tensor":
         return rows

@@ -6,8 +6,9 @@ import os
 import tempfile
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from feedline.core.deferred import torch
 
 
 def create(size: int) -> int:

@@ -22,13 +22,11 @@ def _layout(value: Any) -> tuple[Any, ...] | None:
     """What the rows of a column must share. None for a value that is left to the collate function."""
     if type(value) is np.ndarray:
         return ("numpy", value.shape, value.dtype) if value.dtype.kind in "biufc" and value.dtype.isnative else None
-    if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
-        return (
-            None
-            if value.requires_grad or value.is_nested or value.is_quantized
-            else ("tensor", value.shape, value.dtype)
-        )
-    return None
+    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+        return None
+    return (
+        None if value.requires_grad or value.is_nested or value.is_quantized else ("tensor", value.shape, value.dtype)
+    )
 
 
 def _fields(sample: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.data import IterDataPipe
 
+from feedline.core.host import joined_ranks
 from feedline.core.keys import draw_seed
-from feedline.core.quorum import joined_ranks
 from feedline.core.timing import timed
 from feedline.core.torch_private import share_seed_between_ranks
 from feedline.data._engine import Engine, Placement, init_fn_of, is_pipe

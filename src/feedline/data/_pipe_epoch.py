@@ -9,9 +9,9 @@ import torch
 
 from feedline.core.collate import default_collate
 from feedline.core.digest import digest
+from feedline.core.host import joined_ranks
 from feedline.core.indexed import Traits
 from feedline.core.keys import derive
-from feedline.core.quorum import joined_ranks
 from feedline.core.stream import Context, Reader
 from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe

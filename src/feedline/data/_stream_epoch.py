@@ -131,7 +131,7 @@ class StreamEpoch(PlanEpoch):
         )
         works = [step.work for step in plan.walk() if step.work and placement.place != "threads"]
         away = loader.executor == "ray"
-        reads = [getattr(getattr(step, "shards", None), "read_row", None) for step in plan.walk() if away]
+        reads = [getattr(getattr(step, "shards", None), "reading", None) for step in plan.walk() if away]
         runner = self._runner(placement, worker_seed, [*works, *filter(None, reads), finisher])
         key, shared = order.keys or [derive(run.base_seed, loader.ranks[0])] * 2
         context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner, reads_away=away)

@@ -18,9 +18,9 @@ from typing import Any, ClassVar, Self
 import cloudpickle
 import torch.utils.data as stock
 
-from feedline.core.host import refuse_second_split
+from feedline.core.host import joined_ranks, refuse_second_split
 from feedline.core.keys import derive, draw_seed
-from feedline.core.quorum import Quorum, joined_ranks
+from feedline.core.quorum import Quorum
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.torch_private import set_worker_info
 from feedline.datapipes._items import chunks_of, copied

@@ -1,10 +1,13 @@
 """Tables of training data, in place of Hugging Face `datasets`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from feedline.datasets.building import disable_caching, enable_caching, is_caching_enabled
 from feedline.datasets.column import Column
 from feedline.datasets.combining import concatenate_datasets, interleave_datasets
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.dataset_dict import DatasetDict, IterableDatasetDict
+from feedline.datasets.dataset_dict import DatasetDict
 from feedline.datasets.features import (
     Array2D,
     Array3D,
@@ -20,9 +23,12 @@ from feedline.datasets.features import (
     Value,
 )
 from feedline.datasets.info import DatasetInfo, Split
-from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.loading import load_dataset, load_from_disk
 from feedline.datasets.progress import disable_progress_bars, enable_progress_bars
+
+if TYPE_CHECKING:
+    from feedline.datasets.iterable import IterableDataset
+    from feedline.datasets.iterable_dict import IterableDatasetDict
 
 __all__ = [
     "Array2D",
@@ -54,3 +60,17 @@ __all__ = [
     "load_dataset",
     "load_from_disk",
 ]
+
+_STREAMS = {"IterableDataset": "iterable", "IterableDatasetDict": "iterable_dict"}
+
+
+def __getattr__(name: str) -> Any:
+    """A stream is one of torch's datasets, so its module waits until it is asked for."""
+    if name not in _STREAMS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_STREAMS[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import soundfile
 import soxr
-import torch
 
 from feedline.core.batch import Batch, Column, Record, Rows
+from feedline.core.deferred import torch
 from feedline.datasets.features import Audio
 from feedline.datasets.media import contents, describe_cell
 

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from feedline.core.deferred import Deferred
 from feedline.datasets import selection
-from feedline.datasets.columns import common_features, end_to_end, side_by_side
+from feedline.datasets.columns import end_to_end, side_by_side
 from feedline.datasets.dataset import Dataset
 from feedline.datasets.formatting import Format
 from feedline.datasets.info import DatasetInfo
-from feedline.datasets.iterable import IterableDataset
-from feedline.datasets.piece import beside
-from feedline.streams.joins import Concatenate, Mix, Zip
-from feedline.streams.plan import Plan
-from feedline.streams.steps import Change
+
+streams = Deferred("feedline.datasets.stream_combining")
 
 
 def _are_streams(datasets: Sequence[Any]) -> bool:
-    if not any(
-        datasets and all(isinstance(dataset, kind) for dataset in datasets) for kind in (Dataset, IterableDataset)
-    ):
-        kinds = [type(dataset).__name__ for dataset in datasets]
-        raise ValueError(f"Expected some Datasets or some IterableDatasets, not {kinds}. Of a dict, pick a split.")
-    return isinstance(datasets[0], IterableDataset)
-
-
-def _aligned(streams: Sequence[IterableDataset]) -> tuple[Plan, ...]:
-    """With the same columns, as far as those are known."""
-    known = [features for stream in streams if (features := stream.features) is not None]
-    if len(known) < len(streams) or all(features == known[0] for features in known):
-        return tuple(stream.plan for stream in streams)
-    change = operator.methodcaller("conformed", common_features(known))
-    return tuple(Change(stream.plan, change, "columns: aligned") for stream in streams)
+    if datasets and all(isinstance(dataset, Dataset) for dataset in datasets):
+        return False
+    if datasets and all(isinstance(dataset, streams.IterableDataset) for dataset in datasets):
+        return True
+    kinds = [type(dataset).__name__ for dataset in datasets]
+    raise ValueError(f"Expected some Datasets or some IterableDatasets, not {kinds}. Of a dict, pick a split.")
 
 
 def concatenate_datasets(
@@ -45,8 +33,7 @@ def concatenate_datasets(
     if axis not in (0, 1):
         raise ValueError(f"axis must be 0 or 1, not {axis}.")
     if _are_streams(dsets):
-        plans = tuple(stream.plan for stream in dsets) if axis else _aligned(dsets)
-        return IterableDataset.joined(dsets, Zip(plans, beside) if axis else Concatenate(plans), info, split)
+        return streams.concatenated(dsets, axis, info, split)
     saved = [dataset.as_saved() for dataset in dsets]
     table = (side_by_side if axis else end_to_end)([part.table for part in saved])
     format = saved[0].format if all(part.format == saved[0].format for part in saved) else Format()
@@ -68,11 +55,7 @@ def interleave_datasets(
     """
     selection.check_mix(len(datasets), probabilities, stopping_strategy)
     if _are_streams(datasets):
-        until_all, restarts = stopping_strategy != "first_exhausted", stopping_strategy == "all_exhausted"
-        mix = Mix(
-            _aligned(datasets), None if probabilities is None else tuple(probabilities), seed, until_all, restarts
-        )
-        return IterableDataset.joined(datasets, mix, info, split)
+        return streams.interleaved(datasets, probabilities, seed, stopping_strategy, info, split)
     joined = concatenate_datasets(datasets, info, split)
     return joined.select(
         selection.interleaved(np.array(list(map(len, datasets))), probabilities, seed, stopping_strategy)

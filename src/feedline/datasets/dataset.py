@@ -6,18 +6,24 @@ Indexing and formats are in `dataset_base.py`, and constructors and exports in `
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from feedline.core.deferred import Deferred
 from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
-from feedline.datasets import making, mapping, selection
+from feedline.datasets import making, selection
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.dataset_transfer import DatasetTransfers
 from feedline.datasets.encoding import columns_of
 from feedline.datasets.features import Features
 from feedline.datasets.table import concatenate
+
+if TYPE_CHECKING:
+    from feedline.datasets import mapping
+else:
+    mapping = Deferred("feedline.datasets.mapping")  # It seeds torch's generator.
 
 
 class Dataset(DatasetTransfers):

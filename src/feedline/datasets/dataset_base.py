@@ -13,20 +13,22 @@ from typing import Any, Self
 import pyarrow as pa
 
 from feedline.core import html
+from feedline.core.deferred import Deferred
 from feedline.core.errors import checked_count
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.core.names import Names
 from feedline.datasets import columns as column_verbs
-from feedline.datasets import mapping, selection
+from feedline.datasets import selection
 from feedline.datasets.column import Column
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import ClassLabel, Features, Value
 from feedline.datasets.formatting import Format
 from feedline.datasets.info import DatasetInfo
-from feedline.datasets.lazy_rows import LazyRows
+from feedline.datasets.media import data_key
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import OnDisk, Table
 
+lazy_rows = Deferred("feedline.datasets.lazy_rows")  # It extends torch's collation.
 _ITERATED_BYTES = 1 << 20
 
 
@@ -51,7 +53,7 @@ class DatasetBase:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
     def __fingerprint__(self) -> Any:
-        return mapping.data_key(self._table), self._format
+        return data_key(self._table), self._format
 
     # Looking at it
 
@@ -130,7 +132,7 @@ class DatasetBase:
         if type(self).__getitem__ is not DatasetBase.__getitem__ or self._format.type in ("arrow", "pandas"):
             return [self[key] for key in keys]
         batch = self._source.read(selection.rows_of(keys, len(self)))
-        return LazyRows(batch, len(keys)) if self._format.type == "torch" and len(keys) > 1 else batch.rows()
+        return lazy_rows.LazyRows(batch, len(keys)) if self._format.type == "torch" and len(keys) > 1 else batch.rows()
 
     def __iter__(self) -> Iterator[Any]:
         source = self._source

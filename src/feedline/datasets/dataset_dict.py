@@ -10,13 +10,12 @@ from typing import Any, Self, TypeVar
 
 from feedline.datasets import disk
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.pushing import Push
 
 T = TypeVar("T")
 
 
-def _each(name: str, kind: type = Dataset) -> Any:
+def each(name: str, kind: type = Dataset) -> Any:
     """The verb of this name, done to each split."""
 
     @functools.wraps(getattr(kind, name))
@@ -27,7 +26,7 @@ def _each(name: str, kind: type = Dataset) -> Any:
     return verb
 
 
-def _by_split(name: str) -> Any:
+def by_split(name: str) -> Any:
     return property(lambda self: {split: getattr(dataset, name) for split, dataset in self.items()})
 
 
@@ -38,7 +37,7 @@ def _reads(name: str) -> Any:
     return classmethod(read)
 
 
-class _Splits(dict[str, T]):
+class Splits(dict[str, T]):
     def __missing__(self, key: Any) -> T:
         raise KeyError(f"There is no split {key!r}. Pick one of {list(self)} first.")
 
@@ -47,35 +46,19 @@ class _Splits(dict[str, T]):
         return f"{type(self).__name__}({{\n    {lines}\n}})"
 
 
-class IterableDatasetDict(_Splits[IterableDataset]):
+class DatasetDict(Splits[Dataset]):
     """A verb is done to every split."""
 
-    map, filter = _each("map", IterableDataset), _each("filter", IterableDataset)
-    shuffle, with_format = _each("shuffle", IterableDataset), _each("with_format", IterableDataset)
-    cast, cast_column = _each("cast", IterableDataset), _each("cast_column", IterableDataset)
-    select_columns, remove_columns = _each("select_columns", IterableDataset), _each("remove_columns", IterableDataset)
-    rename_column, rename_columns = _each("rename_column", IterableDataset), _each("rename_columns", IterableDataset)
-    column_names, num_columns = _by_split("column_names"), _by_split("num_columns")
+    map, filter, sort, unique = each("map"), each("filter"), each("sort"), each("unique")
+    flatten, flatten_indices = each("flatten"), each("flatten_indices")
+    cast, cast_column = each("cast"), each("cast_column")
+    select_columns, remove_columns = each("select_columns"), each("remove_columns")
+    rename_column, rename_columns = each("rename_column"), each("rename_columns")
+    with_format, set_format, reset_format = each("with_format"), each("set_format"), each("reset_format")
+    with_transform, set_transform = each("with_transform"), each("set_transform")
 
-    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:
-        """As `DatasetDict.push_to_hub`, by way of temporary files."""
-        splits = DatasetDict({split: stream.to_dataset() for split, stream in self.items()})
-        return splits.push_to_hub(repo_id, *args, **options)
-
-
-class DatasetDict(_Splits[Dataset]):
-    """A verb is done to every split."""
-
-    map, filter, sort, unique = _each("map"), _each("filter"), _each("sort"), _each("unique")
-    flatten, flatten_indices = _each("flatten"), _each("flatten_indices")
-    cast, cast_column = _each("cast"), _each("cast_column")
-    select_columns, remove_columns = _each("select_columns"), _each("remove_columns")
-    rename_column, rename_columns = _each("rename_column"), _each("rename_columns")
-    with_format, set_format, reset_format = _each("with_format"), _each("set_format"), _each("reset_format")
-    with_transform, set_transform = _each("with_transform"), _each("set_transform")
-
-    column_names, num_rows, num_columns = _by_split("column_names"), _by_split("num_rows"), _by_split("num_columns")
-    shape, data, cache_files = _by_split("shape"), _by_split("data"), _by_split("cache_files")
+    column_names, num_rows, num_columns = by_split("column_names"), by_split("num_rows"), by_split("num_columns")
+    shape, data, cache_files = by_split("shape"), by_split("data"), by_split("cache_files")
 
     from_csv, from_json = _reads("from_csv"), _reads("from_json")
     from_parquet, from_text = _reads("from_parquet"), _reads("from_text")

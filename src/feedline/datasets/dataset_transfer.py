@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline import datasets
 from feedline.datasets import columns as column_verbs
 from feedline.datasets import disk, export, hf, making, ray_data
 from feedline.datasets.dataset_base import DatasetBase
@@ -15,11 +16,10 @@ from feedline.datasets.encoding import columns_of
 from feedline.datasets.features import Features
 from feedline.datasets.formatting import joined_list, to_pandas
 from feedline.datasets.info import DatasetInfo
-from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.pushing import Push
 from feedline.datasets.reading import read_files
-from feedline.datasets.shards import TableShards
 from feedline.datasets.table import OnDisk, Table
+from feedline.datasets.table_shards import TableShards
 from feedline.storage.finding import Finder
 from feedline.streams.source import Source
 
@@ -209,11 +209,12 @@ class DatasetTransfers(DatasetBase):
         """
         disk.save(self.as_saved(), dataset_path, max_shard_size, num_shards, num_proc)
 
-    def to_iterable_dataset(self, num_shards: int = 1) -> IterableDataset:
+    def to_iterable_dataset(self, num_shards: int = 1) -> datasets.IterableDataset:
         """A stream of these rows under this format, in `num_shards` consecutive shards."""
         if not 1 <= num_shards <= max(len(self), 1):
             raise ValueError(f"num_shards must be from 1 to the {len(self)} rows, not {num_shards}.")
-        return IterableDataset(Source.of(TableShards(self._table, num_shards)), self.info, self.split, self._format)
+        source = Source.of(TableShards(self._table, num_shards))
+        return datasets.IterableDataset(source, self.info, self.split, self._format)
 
     def push_to_hub(
         self,

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
+from feedline.core.deferred import is_tensor, torch
 from feedline.datasets.casting import cast_column, make_lists
 from feedline.datasets.features import MEDIA, Audio, Features, Image, List, from_type, storage_type
 from feedline.storage.types import array_of, map_leaves, plain
@@ -59,7 +59,7 @@ def is_pil(value: Any) -> bool:
 
 
 def _as_numpy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value) if type(value).__module__.startswith("jax") else value
 
@@ -126,7 +126,7 @@ def _encode(values: Any, hint: Any, where: str, first_row: int) -> tuple[Any, An
     simple = (
         inner is None
         or type(inner) in (int, float, str, bytes, bool)
-        or not isinstance(first, Mapping | Sequence | np.ndarray | torch.Tensor)
+        or not (isinstance(first, Mapping | Sequence | np.ndarray) or is_tensor(first))
     )
     if (
         simple

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from feedline.core import buffers
 from feedline.core.batch import Batch, Column, Record, Rows, merge
+from feedline.core.deferred import has_torch, is_tensor, torch
 from feedline.core.errors import missing_extra
 from feedline.core.names import listed
 from feedline.core.ragged import columnar, lists
@@ -89,7 +89,7 @@ def joined_list(arrays: Iterable[pa.Array]) -> list[Any]:
 
 
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"):
+    if is_tensor(value) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"):
         return change(value)
     if isinstance(value, dict):
         return {key: map_arrays(inner, change) for key, inner in value.items()}
@@ -157,7 +157,7 @@ class Formatter:
 
     def _objects(self, cells: list[Any], name: str) -> Batch:
         """What user code has made in a stream. Tensors and images need not go through Arrow, and others cannot."""
-        if all(isinstance(cell, torch.Tensor) for cell in cells):
+        if all(is_tensor(cell) for cell in cells):
             return Rows(cells if self.type == "torch" else [cell.numpy(force=True) for cell in cells])
         if all(map(is_pil, cells)):
             from feedline.datasets.images import as_arrays
@@ -189,7 +189,7 @@ class Formatter:
 
     @functools.cached_property
     def _asked_dtype(self) -> Any:
-        if isinstance(self.dtype, torch.dtype):
+        if has_torch() and isinstance(self.dtype, torch.dtype):
             return (
                 np.dtype(np.float32) if self.dtype is torch.bfloat16 else torch.empty(0, dtype=self.dtype).numpy().dtype
             )
@@ -218,7 +218,9 @@ class Formatter:
             out[:] = values
         else:
             self._narrow(values, out, name)
-        return Column(torch.from_numpy(out).bfloat16() if self.dtype is torch.bfloat16 else out, self.form)
+        if self.dtype is not None and has_torch() and self.dtype is torch.bfloat16:  # NumPy has no such type.
+            return Column(torch.from_numpy(out).bfloat16(), self.form)
+        return Column(out, self.form)
 
     def _narrow(self, values: np.ndarray, out: np.ndarray, name: str) -> None:
         with np.errstate(all="ignore"):
@@ -248,7 +250,7 @@ class Formatter:
                 value, lambda array: jax.device_put(np.asarray(array), named.get(self.device, self.device))
             )
         if self.type == "numpy":
-            return map_arrays(value, lambda array: array.numpy() if isinstance(array, torch.Tensor) else array)
+            return map_arrays(value, lambda array: array.numpy() if is_tensor(array) else array)
         return value if self.device is None else map_arrays(value, lambda tensor: tensor.to(self.device))
 
 

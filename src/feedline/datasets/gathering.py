@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from feedline.core import buffers
 from feedline.core.batch import Indices
-from feedline.kernels import gather
+from feedline.core.deferred import Deferred
+
+gather = Deferred("feedline.kernels.gather")  # Numba takes as long to import as all else that a table needs.
 
 _NARROW_LIMIT = 2**31 - 1
 

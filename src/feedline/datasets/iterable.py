@@ -14,11 +14,12 @@ from feedline.core.errors import checked_count
 from feedline.core.names import Names, listed
 from feedline.datasets.applying import Call, nothing
 from feedline.datasets.features import Features
+from feedline.datasets.file_shards import narrowed
 from feedline.datasets.formatting import Format
+from feedline.datasets.generator_shards import GeneratorShards
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.iterable_base import StreamBase
 from feedline.datasets.piece import Piece
-from feedline.datasets.shards import GeneratorShards, narrowed
 from feedline.datasets.stream_steps import Filter, Map, Pack
 from feedline.streams.plan import Plan, Shuffling
 from feedline.streams.source import Source

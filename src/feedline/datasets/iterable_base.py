@@ -18,9 +18,9 @@ from feedline.core.keys import RandomKey, derive, draw_seed
 from feedline.core.stream import Context, Reader
 from feedline.datasets.features import Features
 from feedline.datasets.formatting import Format
+from feedline.datasets.generator_shards import GeneratorShards
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.piece import Piece
-from feedline.datasets.shards import GeneratorShards
 from feedline.datasets.shared_epoch import SharedEpoch
 from feedline.datasets.stream_reading import Reading
 from feedline.datasets.stream_steps import Map

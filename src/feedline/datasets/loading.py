@@ -2,29 +2,70 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from feedline import datasets
 from feedline.datasets import disk
 from feedline.datasets.columns import cast_table
 from feedline.datasets.combining import concatenate_datasets
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.dataset_dict import DatasetDict, IterableDatasetDict
-from feedline.datasets.features import Features
+from feedline.datasets.dataset_dict import DatasetDict
+from feedline.datasets.features import ClassLabel, Features
+from feedline.datasets.file_shards import file_shards
 from feedline.datasets.info import DatasetInfo
-from feedline.datasets.iterable import IterableDataset
-from feedline.datasets.locating import locate
+from feedline.datasets.locating import Files, Located, locate
 from feedline.datasets.media_folders import EXTENSIONS, MediaFolder
 from feedline.datasets.reading import read_files
 from feedline.datasets.selection import rows_of
-from feedline.datasets.shards import TableShards, file_shards
 from feedline.datasets.splits import parse_request
+from feedline.datasets.table import Table
+from feedline.datasets.table_shards import TableShards
 from feedline.storage.remote import redact
+from feedline.streams.shards import Shards
 from feedline.streams.source import Source
 
 _MODES = {None: True, "reuse_dataset_if_exists": True, "reuse_cache_if_exists": False, "force_redownload": False}
 _MOST_SHARDS = 1024  # Of a folder of images or sounds.
+
+
+@dataclass
+class Found:
+    """The files of each split, and how to read them. `caching` is as for `materialise`."""
+
+    builder: str
+    files: Files
+    options: dict[str, Any]
+    features: Features | None
+    caching: dict[str, Any]
+
+    @classmethod
+    def of(cls, located: Located, options: dict[str, Any], features: Features | None, **caching: Any) -> Found:
+        if features is None and not options and located.builder not in EXTENSIONS:  # Options may change the columns.
+            features = located.features
+        return cls(located.builder, located.files, {**located.options, **options}, features, caching)
+
+    @functools.cached_property
+    def _folder(self) -> tuple[MediaFolder, ClassLabel | None]:
+        folder = MediaFolder(self.builder, **self.options)
+        return folder, folder.classes(self.files)
+
+    def table(self, split: str, linked: bool = False) -> Table:
+        if self.builder not in EXTENSIONS:
+            return read_files(self.builder, self.files[split], self.options, self.features, **self.caching)
+        folder, classes = self._folder
+        table = folder.read(self.files[split], classes, linked, **self.caching)
+        return table if self.features is None else cast_table(table, self.features)
+
+    def shards(self, split: str) -> Shards:
+        if self.builder not in EXTENSIONS:
+            return file_shards(self.builder, self.files[split], self.options, self.features)
+        table = self.table(split, linked=True)
+        distant = {str(file): file for file in self.files[split] if not file.is_plain}
+        return TableShards(table, max(min(len(table), _MOST_SHARDS), 1), distant)
 
 
 def load_dataset(
@@ -63,43 +104,29 @@ def load_dataset(
         raise ValueError(f"download_mode must be one of {list(_MODES)}, not {download_mode!r}.")
     if disk.is_saved(path) and data_files is None and data_dir is None:
         raise ValueError(f"{path} was written by save_to_disk. Open it with load_from_disk.")
-    builder, files, config_name, settings, declared = locate(
-        path, name, data_dir, data_files, revision, token, storage_options
+    located = locate(path, name, data_dir, data_files, revision, token, storage_options)
+    found = Found.of(located, options, features, cache_dir=cache_dir, in_memory=keep_in_memory, reuse=_MODES[mode])
+    info = DatasetInfo(
+        builder_name=found.builder, dataset_name=os.path.basename(redact(path)), config_name=located.config_name
     )
-    if features is None and not options and builder not in EXTENSIONS:  # Options may change the columns.
-        features = declared
-    options = {**settings, **options}
-    caching = {"cache_dir": cache_dir, "in_memory": keep_in_memory, "reuse": _MODES[mode]}
-    folder = MediaFolder(builder, **options) if builder in EXTENSIONS else None
-    classes = None if folder is None else folder.classes(files)
-    info = DatasetInfo(builder_name=builder, dataset_name=os.path.basename(redact(path)), config_name=config_name)
 
     def read(name: str) -> Any:
-        if folder is None and streaming:
-            return IterableDataset(Source.of(file_shards(builder, files[name], options, features)), info, name)
-        if folder is None:
-            return Dataset(read_files(builder, files[name], options, features, **caching), info, name)
-        table = folder.read(files[name], classes, linked=streaming, **caching)
-        table = table if features is None else cast_table(table, features)
-        if not streaming:
-            return Dataset(table, info, name)
-        distant = {str(file): file for file in files[name] if not file.is_plain}
-        return IterableDataset(
-            Source.of(TableShards(table, max(min(len(table), _MOST_SHARDS), 1), distant)), info, name
-        )
+        if streaming:
+            return datasets.IterableDataset(Source.of(found.shards(name)), info, name)
+        return Dataset(found.table(name), info, name)
 
     def requested(request: str) -> Any:
         parts = []
-        for name, cut in parse_request(str(request), list(files)):
+        for name, cut in parse_request(str(request), list(found.files)):
             if streaming and cut is not None:
                 raise ValueError(f"A stream cannot be sliced as in {request!r}. Use take and skip.")
             whole = read(name)
             parts.append(whole if cut is None else whole.select(rows_of(cut(len(whole)), len(whole))))
         return parts[0] if len(parts) == 1 else concatenate_datasets(parts, split=request)
 
-    by_split = IterableDatasetDict if streaming else DatasetDict
+    by_split = datasets.IterableDatasetDict if streaming else DatasetDict
     if split is None:
-        return by_split({name: read(name) for name in files})
+        return by_split({name: read(name) for name in found.files})
     if isinstance(split, Mapping):
         return by_split({name: requested(request) for name, request in split.items()})
     return list(map(requested, split)) if isinstance(split, list | tuple) else requested(str(split))

@@ -125,7 +125,13 @@ def _from_card(files: Files) -> Files:
 
 
 def locate(
-    path: str, name: str | None, data_dir: Any, data_files: Any, revision: str | None, token: Any, options: Any
+    path: str,
+    name: str | None,
+    data_dir: Any = None,
+    data_files: Any = None,
+    revision: str | None = None,
+    token: Any = None,
+    options: Any = None,
 ) -> Located:
     builder = path if path in READERS or path in EXTENSIONS else None
     base, card = _base(os.curdir if builder else path, revision), Card({}, "")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +19,8 @@ from feedline.datasets.columns import cast_table
 from feedline.datasets.encoding import Block, no_columns
 from feedline.datasets.features import Features
 from feedline.datasets.fingerprint import Fingerprint
-from feedline.datasets.formatting import Format, is_media
-from feedline.datasets.media import linked_files
+from feedline.datasets.formatting import Format
+from feedline.datasets.media import data_key
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import BLOCK_BYTES, Table
@@ -55,17 +53,6 @@ class Settings:
         if self.executor == "ray":
             return Cluster(worker, self.num_proc or max(int(connected_ray().cluster_resources().get("CPU", 1)), 1))
         return Processes(worker, self.num_proc, None, spare=4) if self.num_proc and self.num_proc > 1 else None
-
-
-def data_key(table: Table) -> str:
-    """Covers the files that image and audio cells point to, as well."""
-    versions = []
-    for name, feature in table.features.items():
-        for chunk in table.views[name].store.chunks[0] if is_media(feature) else ():
-            for path in linked_files(chunk, feature):
-                with contextlib.suppress(OSError):
-                    versions.append(os.stat(path).st_ctime_ns)
-    return digest([table.fingerprint(), np.array(versions, np.int64)])
 
 
 @dataclass

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from feedline.core.digest import digest
 from feedline.datasets.casting import list_parts, make_lists, null_mask
 from feedline.datasets.features import MEDIA, Audio, Image, List
 from feedline.datasets.formatting import is_media
+from feedline.datasets.table import Table
 from feedline.execution.read_ahead import map_ahead
 from feedline.storage.files import DataFile
 
@@ -73,3 +77,14 @@ def linked_files(array: pa.Array, feature: Any) -> Iterator[str]:
     elif isinstance(feature, Mapping):
         for child, inner in zip(array.flatten(), feature.values(), strict=True):
             yield from linked_files(child, inner)
+
+
+def data_key(table: Table) -> str:
+    """The table's fingerprint, extended to the files that its cells point to."""
+    versions = []
+    for name, feature in table.features.items():
+        for chunk in table.views[name].store.chunks[0] if is_media(feature) else ():
+            for path in linked_files(chunk, feature):
+                with contextlib.suppress(OSError):
+                    versions.append(os.stat(path).st_ctime_ns)
+    return digest([table.fingerprint(), np.array(versions, np.int64)])

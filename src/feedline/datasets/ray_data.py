@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
+from feedline.core.deferred import Deferred
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.disk import portable_blocks
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Features
 from feedline.datasets.table import Table
-from feedline.execution.cluster import connected_ray
+
+cluster = Deferred("feedline.execution.cluster")
 
 _BLOCK_BYTES = 64 << 20
 
 
 def to_ray(table: Table) -> Any:
     """Images and sounds go with their bytes, since the nodes may not see their files."""
-    ray = connected_ray()
+    ray = cluster.connected_ray()
     blocks = [ray.put(block) for block in portable_blocks(table, _BLOCK_BYTES)]
     return ray.data.from_arrow_refs(blocks or [ray.put(table.features.arrow_schema.empty_table())])
 
 
 def from_ray(dataset: Any, features: Features | None) -> Table:
     """Block by block and in order, into temporary files."""
-    connected_ray()
+    cluster.connected_ray()
     options = dataset.context.execution_options
     ordered, options.preserve_order = options.preserve_order, True
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from feedline.core.batch import Batch, Column, Indices, Record, Rows
+from feedline.core.deferred import is_tensor
 from feedline.core.indexed import Planning, Traits, in_range
 from feedline.core.keys import RandomKey, draw_seed
 from feedline.core.ragged import columnar
@@ -42,8 +42,10 @@ class Converted(Batch):
 
 def as_batch(values: Any) -> Batch:
     """One column that user code has returned."""
-    if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
-        return Column(values, "tensor" if isinstance(values, torch.Tensor) else "numpy")
+    if is_tensor(values):
+        return Column(values, "tensor")
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
+        return Column(values, "numpy")
     return Rows(list(values))
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,126 +18,9 @@ from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.execution.read_ahead import map_ahead
 from feedline.streams import lanes
 from feedline.streams.plan import Part, Plan, Shuffling, Stride, Window
+from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShards, SequentialShards, Shards, Span
 
-_AHEAD_BYTES, _AHEAD_BLOCKS = 256 << 20, 256
 _PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
-
-
-class Shards(ABC):
-    threads = 2  # Reads to have under way. More for a distant store.
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def describe(self) -> str: ...
-
-    @abstractmethod
-    def identity(self) -> Any: ...
-
-    def blank(self) -> Any:
-        """A chunk with the columns and no rows, if those are known."""
-        return None
-
-
-class SequentialShards(Shards):
-    """Each can only be read from one end."""
-
-    @abstractmethod
-    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
-        """It may start reading at once, in the background."""
-
-
-class CountedShards(Shards):
-    """Each is made of blocks that can be read alone, and whose sizes are known."""
-
-    together = 1  # The blocks that are read as one when the order is not shuffled.
-
-    @abstractmethod
-    def sizes(self, shard: int) -> Indices:
-        """The rows and the bytes of each block."""
-
-    @abstractmethod
-    def read(self, shard: int, block: int) -> Any: ...
-
-    def read_together(self, shard: int, first: int) -> Any:
-        return self.read(shard, first)
-
-    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.Window]) -> Iterator[Any]:
-        """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
-        needed = (blocks[n].tolist() for window in windows for n, *_ in window.pieces)
-        reads = self.read_blocks(context, needed, len(windows[0].pieces) if windows else 0)  # A window ahead.
-        for window in windows:
-            parts = [next(reads)[0].cut(low, high) for _, low, high in window.pieces]
-            yield parts[0].join(parts)
-
-    @functools.cached_property
-    def catalog(self) -> Indices:
-        """The shard, number, rows and bytes of every block that has rows."""
-        batches = np.array_split(np.arange(len(self)), min(len(self), 256))
-        sizes = [
-            size
-            for batch in map_ahead(lambda b: list(map(self.sizes, b.tolist())), batches, 2 * self.threads)
-            for size in batch
-        ]
-        counts = np.array(list(map(len, sizes)))
-        numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        catalog = np.column_stack([np.repeat(np.arange(len(self)), counts), numbers, np.concatenate(sizes)])
-        return catalog[catalog[:, 2] > 0]
-
-    @functools.cached_property
-    def read_row(self) -> Callable[[Sequence[int]], Any]:
-        """Reads the block of a row like those of the catalog. It is one object, by which workers know it."""
-        return functools.partial(_read_row, self)
-
-    def read_blocks(
-        self, context: Context, blocks: Iterator[Sequence[int]], queued: int = 0
-    ) -> Iterator[tuple[Any, Sequence[int]]]:
-        """Each block and its row."""
-        if context.reads_away:
-            groups = _weighed(blocks)
-            return (pair for group in groups for pair in context.run(self.read_row, zip(group, group, strict=True)))
-        return map_ahead(
-            lambda row: (self.read_row(row), row), blocks, self.threads, lambda row: row[3] / _AHEAD_BYTES, queued
-        )
-
-
-def _read_row(shards: CountedShards, row: Sequence[int]) -> Any:
-    """A row that is read in order has the place of its shard as a fifth field."""
-    return (shards.read_together if len(row) > 4 else shards.read)(row[0], row[1])
-
-
-def _weighed(blocks: Iterator[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
-    """As many at a time as may be read ahead."""
-    group, weight = [], 0
-    for row in blocks:
-        group.append(row)
-        if (weight := weight + row[3]) >= _AHEAD_BYTES or len(group) >= _AHEAD_BLOCKS:
-            yield group
-            group, weight = [], 0
-    yield group
-
-
-class _Blocks(CountedShards):
-    """Each of some blocks as a shard of its own."""
-
-    def __init__(self, whole: CountedShards, blocks: Indices) -> None:
-        self._whole, self._blocks, self.threads = whole, blocks, whole.threads
-
-    def __len__(self) -> int:
-        return len(self._blocks)
-
-    def describe(self) -> str:
-        return f"{self._whole.describe()}, as {len(self)} shards"
-
-    def identity(self) -> Any:
-        return [self._whole.identity(), self._blocks]
-
-    def sizes(self, shard: int) -> Indices:
-        return self._blocks[shard : shard + 1, 2:]
-
-    def read(self, shard: int, block: int) -> Any:
-        return self._whole.read(*self._blocks[shard, :2].tolist())
 
 
 @dataclass(frozen=True)
@@ -166,14 +48,18 @@ class _InOrder(Plan):
         return self._groups(self.shards, context, *cursor or (0, None))
 
     def _blocks(self, shards: CountedShards, context: Context, first: int, first_block: int) -> Chunks:
-        sizes = enumerate(map_ahead(shards.sizes, self.numbers[first:], shards.threads), first)
-        blocks = (
-            (self.numbers[place], block, *(shard[block] * shards.together).tolist(), place)
-            for place, shard in sizes
-            for block in range(first_block if place == first else 0, len(shard), shards.together)
-            if shard[block, 0]
-        )
-        return ((chunk, [row[4], row[1]]) for chunk, row in shards.read_blocks(context, blocks))
+        def jobs() -> Iterator[tuple[Span, Cursor]]:
+            all_sizes = map_ahead(shards.sizes, self.numbers[first:], shards.threads)
+            for place, sizes in enumerate(all_sizes, first):
+                for block in range(first_block if place == first else 0, len(sizes), shards.together):
+                    rows, nbytes = sizes[block].tolist()
+                    if rows:
+                        yield (
+                            Span(self.numbers[place], block, shards.together, nbytes * shards.together),
+                            [place, block],
+                        )
+
+        return shards.read_ahead(context, jobs())
 
     def _groups(self, shards: SequentialShards, context: Context, first: int, saved: Any) -> Chunks:
         def opened() -> Iterator[list[Reader]]:
@@ -248,7 +134,7 @@ class Source(Plan):
     def resharded(self) -> Plan:
         if not isinstance(self.shards, CountedShards) or not len(blocks := self._blocks()):
             return self
-        return dataclasses.replace(self, shards=_Blocks(self.shards, blocks), chosen=range(len(blocks)))
+        return dataclasses.replace(self, shards=BlockShards(self.shards, blocks), chosen=range(len(blocks)))
 
     def split(self, part: Part) -> Plan:
         return dataclasses.replace(self, parts=(*self.parts, part))
@@ -281,15 +167,15 @@ class Source(Plan):
     def _blocks(self) -> Indices:
         assert isinstance(self.shards, CountedShards)
         catalog = self.shards.catalog
-        return catalog if len(self.chosen) == len(self.shards) else catalog[np.isin(catalog[:, 0], self.chosen)]
+        return catalog if len(self.chosen) == len(self.shards) else catalog[np.isin(catalog[:, SHARD], self.chosen)]
 
     def counts(self, context: Context) -> Indices | None:
         if not isinstance(self.shards, CountedShards) or len(self.parts) > 1 or not all(p.of_ranks for p in self.parts):
             return None
         blocks, world = self._blocks(), self.parts[0].total if self.parts else 1
         if self._in_lanes or len(self.chosen) % world:
-            return np.diff(lanes.equal_edges(len(lanes.unread(int(blocks[:, 2].sum()), context.cuts)), world))
-        by_shard = np.bincount(blocks[:, 0], blocks[:, 2], len(self.shards)).astype(np.int64)
+            return np.diff(lanes.equal_edges(len(lanes.unread(int(blocks[:, ROWS].sum()), context.cuts)), world))
+        by_shard = np.bincount(blocks[:, SHARD], blocks[:, ROWS], len(self.shards)).astype(np.int64)
         return by_shard[self.chosen].reshape(-1, world).sum(0)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
@@ -314,7 +200,7 @@ class Source(Plan):
         assert self.shuffling is not None
         blocks = self._blocks()
         blocks = blocks[self.shuffling.rng(context, "blocks").permutation(len(blocks))]
-        edges = np.concatenate([[0], blocks[:, 2].cumsum()])
+        edges = np.concatenate([[0], blocks[:, ROWS].cumsum()])
         mine = lanes.unread(int(edges[-1]), context.cuts)
         for part in self.parts:
             mine = mine.share(part.number, part.total)
@@ -325,7 +211,7 @@ class Source(Plan):
         for start, stop in mine.between(row, len(mine)):
             for low, high in itertools.pairwise(lane_edges):
                 if max(low, start) < min(high, stop):
-                    found = lanes.windows(edges, blocks[:, 3], low, high, *size)
+                    found = lanes.windows(edges, blocks[:, BYTES], low, high, *size)
                     spans = ((window, max(start, window.start), min(stop, window.stop)) for window in found)
                     wanted += [span for span in spans if span[1] < span[2]]
         return blocks, wanted

@@ -1,0 +1,37 @@
+"""Modules that are imported when they are first used.
+
+torch takes over a second to import, and a table needs it only for tensors, streams and user code. So whatever
+`import feedline.datasets` reaches takes torch from here.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+
+class Deferred(ModuleType):
+    """Stands for the module of this name. Unlike importlib's lazy loader, it is not put into `sys.modules`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # As when `inspect` or `doctest` looks through a module's members.
+            raise AttributeError(name)
+        value = vars(self)[name] = getattr(importlib.import_module(self.__name__), name)
+        return value
+
+
+if TYPE_CHECKING:
+    import torch as torch
+else:
+    torch = Deferred("torch")
+
+
+def has_torch() -> bool:
+    """Until torch is imported, no tensor, dtype or process group of its can exist."""
+    return "torch" in sys.modules
+
+
+def is_tensor(value: Any) -> TypeGuard[torch.Tensor]:
+    return "torch" in sys.modules and isinstance(value, torch.Tensor)

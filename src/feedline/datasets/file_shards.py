@@ -1,0 +1,161 @@
+"""Data files as the shards of a stream. A stream has the features of its first block, unless it is given others."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute as pc
+
+from feedline.core.batch import Indices
+from feedline.core.digest import digest
+from feedline.core.stream import Chunks, Context, Cursor
+from feedline.datasets.encoding import Block
+from feedline.datasets.features import Features, storage_type
+from feedline.datasets.piece import Piece
+from feedline.datasets.reading import make_reader
+from feedline.execution.read_ahead import read_ahead
+from feedline.storage.csv import CsvReader
+from feedline.storage.files import DataFile
+from feedline.storage.parquet import ParquetReader, read_footer
+from feedline.storage.types import widen
+from feedline.streams.plan import Plan
+from feedline.streams.shards import REMOTE_THREADS, THREADED_BYTES, CountedShards, SequentialShards, Shards, Span
+from feedline.streams.source import Source
+
+_ADVICE = " A stream takes its types from its first rows. To choose them, pass features=."
+_PROBED_BYTES = 256 << 20  # Of local files together, that go into a stream's identity.
+_FOOTERS = 64  # Kept in memory.
+
+
+class _Files(Shards):
+    def __init__(self, builder: str, files: Sequence[DataFile], reader: Any, features: Features | None) -> None:
+        self.builder, self.files, self.reader, self.declared = builder, files, reader, features
+        self.threads = REMOTE_THREADS if any(file.remote for file in files) else 2
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def describe(self) -> str:
+        return f"{len(self.files)} {self.builder} files"
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        budget = max(_PROBED_BYTES // len(self.files), 16 << 10)
+        return digest(
+            [repr(self.reader), [(os.path.basename(str(file)), file.content_tag(budget)) for file in self.files]]
+        )
+
+    def identity(self) -> Any:
+        return self._identity
+
+    def _first_features(self) -> Features:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def features(self) -> Features:
+        return self.declared or self._first_features()
+
+    def blank(self) -> Piece:
+        return Piece.empty(self.features)
+
+    def _piece(self, table: pa.Table, file: DataFile, first_row: int) -> Piece:
+        features, block = self.features, Block.of(table, str(file), first_row)
+        for name, feature in block.features.items() if self.declared is None else ():
+            if name in features and widen(storage_type(features[name]), storage_type(feature)) is None:
+                row = first_row + max(pc.index(table[name].is_valid(), True).as_py(), 0)
+                raise ValueError(
+                    f"Row {row + 1} in column {name!r} of {file} is {feature}, not {features[name]}.{_ADVICE}"
+                )
+        return Piece.of(block.conform(features, _ADVICE if self.declared is None else ""), features)
+
+
+class ParquetShards(_Files, CountedShards):
+    """A block is a row group."""
+
+    reader: ParquetReader
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._footers: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_footers": {}}
+
+    def _footer(self, shard: int) -> Any:
+        footer = self._footers.get(shard)
+        if footer is None:
+            footer = self._footers[shard] = read_footer(self.files[shard])
+            for old in list(self._footers)[:-_FOOTERS]:
+                self._footers.pop(old, None)
+        return footer
+
+    def _first_features(self) -> Features:
+        return Block.of(self.reader.empty(self.files[0], self._footer(0))).features
+
+    def sizes(self, shard: int) -> Indices:
+        groups = map(self._footer(shard).row_group, range(self._footer(shard).num_row_groups))
+        return np.array([(group.num_rows, group.total_byte_size) for group in groups], np.int64).reshape(-1, 2)
+
+    def read(self, span: Span) -> Piece:
+        file, footer = self.files[span.shard], self._footer(span.shard)
+        table = self.reader.group(file, footer, span.first)
+        if table.schema.equals(self._schema) and self.declared is None:
+            return Piece.of(table, self.features)
+        return self._piece(table, file, sum(footer.row_group(n).num_rows for n in range(span.first)))
+
+    @functools.cached_property
+    def _schema(self) -> pa.Schema:
+        return pa.schema(self.features.type)
+
+
+class FileShards(_Files, SequentialShards):
+    """A cursor is the rows before a block, and the reader's name for it."""
+
+    def _first_block(self, reader: Any) -> pa.Table:
+        tables = (table for file in self.files for table, _ in reader.resume(file, None))
+        return next(filter(len, tables), pa.table({}))
+
+    @functools.cached_property
+    def _prepared(self) -> Any:
+        """The reader that each file gets a copy of."""
+        reader = copy.deepcopy(self.reader)
+        if isinstance(reader, CsvReader) and self.declared is None:
+            self._first_block(reader)
+            reader.settle()
+        return reader
+
+    def _first_features(self) -> Features:
+        return Block.of(self._first_block(copy.deepcopy(self._prepared))).features
+
+    def _read(self, file: DataFile, rows: int, token: Any) -> Chunks:
+        for table, start in copy.deepcopy(self._prepared).resume(file, token):
+            if len(table):
+                yield self._piece(table, file, rows), [rows, start]
+                rows += len(table)
+
+    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
+        chunks = self._read(file := self.files[shard], *cursor or (0, None))
+        return chunks if file.remote is None and os.path.getsize(file.path) < THREADED_BYTES else read_ahead(chunks)
+
+
+def file_shards(builder: str, files: Sequence[DataFile], options: dict[str, Any], features: Features | None) -> Shards:
+    reader = make_reader(builder, options, features)
+    counted = builder == "parquet" and reader.filters is None and all(file.seeks for file in files)
+    return (ParquetShards if counted else FileShards)(builder, files, reader, features)
+
+
+def narrowed(plan: Plan, keep: Callable[[list[str]], list[str]]) -> Plan:
+    """A Parquet source that reads only the columns that `keep` picks from its own. Any other plan is left as it is."""
+    if not (isinstance(plan, Source) and isinstance(old := plan.shards, ParquetShards)):
+        return plan
+    features = Features({name: old.features[name] for name in keep(list(old.features))})
+    reader = dataclasses.replace(old.reader, columns=list(features))
+    shards = ParquetShards(old.builder, old.files, reader, old.declared and features)
+    return dataclasses.replace(plan, shards=shards) if features else plan

@@ -1,0 +1,144 @@
+"""What a stream is read from."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core.batch import Indices
+from feedline.core.stream import Chunks, Context, Cursor
+from feedline.execution.read_ahead import map_ahead
+from feedline.streams import lanes
+
+REMOTE_THREADS = 16
+THREADED_BYTES = 64 << 10  # A smaller block is read sooner than it is handed over.
+SHARD, BLOCK, ROWS, BYTES = range(4)  # The columns of a catalog.
+_AHEAD_BYTES, _AHEAD_SPANS = 256 << 20, 256
+
+
+class Span(NamedTuple):
+    """Consecutive blocks of one shard. `nbytes` is roughly their size."""
+
+    shard: int
+    first: int
+    blocks: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, entry: Indices) -> Span:
+        """The block in this row of a catalog."""
+        shard, block, _, nbytes = entry.tolist()
+        return cls(shard, block, 1, nbytes)
+
+
+class Shards(ABC):
+    threads = 2  # Reads to have under way. More for a distant store.
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def identity(self) -> Any: ...
+
+    def blank(self) -> Any:
+        """A chunk with the columns and no rows, if those are known."""
+        return None
+
+
+class SequentialShards(Shards):
+    """Each can only be read from one end."""
+
+    @abstractmethod
+    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
+        """It may start reading at once, in the background."""
+
+
+class CountedShards(Shards):
+    """Each is made of blocks that can be read alone, and whose sizes are known."""
+
+    together = 1  # The most blocks in a span. That many are read as one when the order is not shuffled.
+
+    @abstractmethod
+    def sizes(self, shard: int) -> Indices:
+        """The rows and the bytes of each block."""
+
+    @abstractmethod
+    def read(self, span: Span) -> Any: ...
+
+    @functools.cached_property
+    def catalog(self) -> Indices:
+        """A row for every block that has rows."""
+        batches = np.array_split(np.arange(len(self)), min(len(self), 256))
+        found = map_ahead(lambda batch: list(map(self.sizes, batch.tolist())), batches, 2 * self.threads)
+        sizes = list(itertools.chain.from_iterable(found))
+        counts = np.array(list(map(len, sizes)))
+        numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        catalog = np.column_stack([np.repeat(np.arange(len(self)), counts), numbers, np.concatenate(sizes)])
+        return catalog[catalog[:, ROWS] > 0]
+
+    @functools.cached_property
+    def reading(self) -> Callable[[Span], Any]:
+        """`read` as one lasting object, by which workers know it."""
+        return self.read
+
+    def read_ahead(self, context: Context, jobs: Iterable[tuple[Span, Any]], queued: int = 0) -> Chunks:
+        """The chunk and the note for each span and note."""
+        if context.reads_away:
+            return (result for group in _weighed(jobs) for result in context.run(self.reading, iter(group)))
+        return map_ahead(
+            lambda job: (self.read(job[0]), job[1]),
+            jobs,
+            self.threads,
+            lambda job: job[0].nbytes / _AHEAD_BYTES,
+            queued,
+        )
+
+    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.Window]) -> Iterator[Any]:
+        """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
+        jobs = ((Span.of(blocks[number]), rows) for window in windows for number, *rows in window.pieces)
+        reads = self.read_ahead(context, jobs, len(windows[0].pieces) if windows else 0)  # A window ahead.
+        for window in windows:
+            parts = [chunk.cut(*rows) for chunk, rows in itertools.islice(reads, len(window.pieces))]
+            yield parts[0].join(parts)
+
+
+def _weighed(jobs: Iterable[tuple[Span, Any]]) -> Iterator[list[tuple[Span, Any]]]:
+    """As many at a time as may be read ahead."""
+    group, weight = [], 0
+    for span, note in jobs:
+        group.append((span, note))
+        weight += span.nbytes
+        if weight >= _AHEAD_BYTES or len(group) >= _AHEAD_SPANS:
+            yield group
+            group, weight = [], 0
+    yield group
+
+
+class BlockShards(CountedShards):
+    """Each of some blocks as a shard of its own."""
+
+    def __init__(self, whole: CountedShards, blocks: Indices) -> None:
+        self._whole, self._blocks, self.threads = whole, blocks, whole.threads
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def describe(self) -> str:
+        return f"{self._whole.describe()}, as {len(self)} shards"
+
+    def identity(self) -> Any:
+        return [self._whole.identity(), self._blocks]
+
+    def sizes(self, shard: int) -> Indices:
+        return self._blocks[shard : shard + 1, ROWS:]
+
+    def read(self, span: Span) -> Any:
+        return self._whole.read(Span.of(self._blocks[span.shard]))
