@@ -29,8 +29,11 @@ def _layout(value: Any) -> tuple[Any, ...] | None:
     )
 
 
-def _fields(sample: Any) -> Any:
-    return sample if type(sample) is tuple else sample.values() if type(sample) is dict else (sample,)
+def fields_of(sample: Any) -> Any:
+    """The values of a tuple or a dict. Anything else is its own one field."""
+    if type(sample) is dict:
+        return sample.values()
+    return sample if type(sample) is tuple else (sample,)
 
 
 def _is_large(value: Any) -> bool:
@@ -39,7 +42,7 @@ def _is_large(value: Any) -> bool:
 
 def has_large_arrays(sample: Any) -> bool:
     """Whether it is one, or a tuple or dict that holds one."""
-    return any(map(_is_large, _fields(sample)))
+    return any(map(_is_large, fields_of(sample)))
 
 
 def _column(value: Any, count: int) -> Any:
@@ -53,9 +56,9 @@ def _column(value: Any, count: int) -> Any:
 def stack(first: Any, rest: Iterator[Any], count: int) -> Batch:
     """A batch of `count` samples. If they turn out to differ, it is a plain list of them."""
     kind, names = type(first), list(first) if type(first) is dict else None
-    layouts = [_layout(value) if _is_large(value) else None for value in _fields(first)]
+    layouts = [_layout(value) if _is_large(value) else None for value in fields_of(first)]
     columns: list[Any] = [
-        _column(value, count) if layout else [] for value, layout in zip(_fields(first), layouts, strict=True)
+        _column(value, count) if layout else [] for value, layout in zip(fields_of(first), layouts, strict=True)
     ]
 
     def batch(rows: int) -> Batch:
@@ -64,7 +67,7 @@ def stack(first: Any, rest: Iterator[Any], count: int) -> Batch:
 
     for row in range(count):
         sample = next(rest) if row else first
-        values = _fields(sample)
+        values = fields_of(sample)
         alike = type(sample) is kind and len(values) == len(layouts) and (names is None or list(sample) == names)
         if not alike or any(layout and _layout(value) != layout for value, layout in zip(values, layouts, strict=True)):
             return Rows([*batch(row).rows(), sample, *rest])

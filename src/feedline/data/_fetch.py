@@ -202,7 +202,7 @@ class MapFetcher(Fetcher):
                 return self.dataset[indices]
             except Exception as error:
                 raise locate(error, f"in sample {indices} of {type(self.dataset).__name__}")
-        if type(self.source) is Called:
+        if isinstance(self.source, Called):
             return self.source.call(indices.tolist() if self.drawn and type(indices) is np.ndarray else indices)
         ready = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1 and len(indices)
         array = indices if ready else as_indices(indices)

@@ -83,7 +83,9 @@ class MapEpoch(Epoch):
     def _open(self) -> Iterator[tuple[Any, int, Any]]:
         run, order, place = self._pass, self._order, self._fetcher.place
         # A short list is quicker to send than an array.
-        self._jobs = order.jobs(as_lists=type(self._fetcher.source) is Called and (self._loader.batch_size or 1) <= 128)
+        self._jobs = order.jobs(
+            as_lists=isinstance(self._fetcher.source, Called) and (self._loader.batch_size or 1) <= 128
+        )
         self._last = _NEVER if order.steps is None else run.batches + order.steps
         self._exhausted = run.batches + order.exhausted_at - self._ahead if order.exhausted_at else _NEVER
         self._milestone = min(self._last, self._exhausted)

@@ -136,10 +136,7 @@ class IteratedOrder:
     def _mark(self, number: int) -> None:
         if self._saved is None or self._marks[1] is None:
             world = generators.snapshot().to_json() if self._private is None else None
-            self._marks[number] = [
-                world,
-                [generators.pack_state(own.get_state()) for own in self._generators],
-            ]
+            self._marks[number] = [world, [generators.pack_state(own.get_state()) for own in self._generators]]
         elif self._marks[number] is not None:
             world, states = self._marks[number]
             if world is not None:

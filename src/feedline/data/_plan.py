@@ -12,14 +12,24 @@ import torch
 import torch.utils.data as stock
 
 from feedline.core.indexed import Indexed, Planning, as_indices, behaves_as
-from feedline.data._sources import Called, Joined, Picked, Rowwise, Zipped
+from feedline.core.stacking import fields_of
+from feedline.data._sources import Called, Joined, Listed, Picked, Rowwise, Zipped
 from feedline.data.dataset import ConcatDataset, TensorDataset
+
+_PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
 
 
 def _is_dense(data: Any) -> bool:
     if type(data) is torch.Tensor:
         return data.ndim > 0 and data.layout == torch.strided and not (data.is_nested or data.is_quantized)
     return type(data) is np.ndarray and data.ndim > 0 and data.dtype.kind in "biufc" and data.dtype.isnative
+
+
+def _plain_bytes(sample: Any) -> int | None:
+    """The size of a sample that is a number, a string, an array, or a few of those. None for any other."""
+    fields = fields_of(sample)
+    plain = len(fields) <= _FEW_FIELDS and all(type(field) in _PLAIN or _is_dense(field) for field in fields)
+    return sum(getattr(field, "nbytes", 8) for field in fields) if plain else None
 
 
 def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | None:
@@ -35,14 +45,13 @@ def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | Non
 def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if hasattr(type(dataset), "__plan__"):
         return dataset.__plan__(planning)
+    if type(dataset) in (list, tuple, range) and dataset and (size := _plain_bytes(dataset[0])) is not None:
+        return Listed(dataset, planning.collated, size)
     if _is_dense(dataset):
         return Rowwise(dataset, planning.destination)
     if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
-        return (
-            Zipped([Rowwise(t, planning.destination) for t in dataset.tensors])
-            if dataset.tensors and all(map(_is_dense, dataset.tensors))
-            else None
-        )
+        dense = dataset.tensors and all(map(_is_dense, dataset.tensors))
+        return Zipped([Rowwise(tensor, planning.destination) for tensor in dataset.tensors]) if dense else None
     if behaves_as(dataset, stock.Subset):
         return _plan_subset(dataset, planning)
     if behaves_as(dataset, ConcatDataset) or behaves_as(dataset, stock.ConcatDataset):

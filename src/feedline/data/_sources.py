@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import operator
@@ -72,6 +73,17 @@ class Called:
         if isinstance(dataset, torch.utils.data.Subset):
             return [*identity, np.asarray(dataset.indices), *Called(dataset.dataset).identity()]
         return identity
+
+
+class Listed(Called):
+    """A list of ready samples. Indexing it runs no user code, so it needs neither seeding nor processes."""
+
+    def __init__(self, samples: Sequence[Any], collated: bool, sample_bytes: int) -> None:
+        super().__init__(samples, collated)
+        self._sample_bytes = sample_bytes
+
+    def traits(self) -> Traits:
+        return Traits(("a list of ready samples",), sample_bytes=self._sample_bytes)
 
 
 class Rowwise:
@@ -160,7 +172,8 @@ class Joined:
     """Sources end to end."""
 
     def __init__(self, sources: Sequence[Indexed], ends: Sequence[int]) -> None:
-        self.sources, self.edges = sources, np.array([0, *ends])
+        self.sources, self._edges = sources, [0, *ends]
+        self.edges = np.array(self._edges)
         for source in sources:
             _ask_singly(source)
 
@@ -168,6 +181,9 @@ class Joined:
         return int(self.edges[-1])
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
+        if len(indices) == 1 and 0 <= (index := indices.item()) < self._edges[-1]:
+            part = bisect.bisect_right(self._edges, index) - 1
+            return self.sources[part].take(indices - self._edges[part], key)
         shares = split_among(self.edges, indices)
         parts = [self.sources[part].take(inner, key.select(places)) for part, places, inner in shares]
         return merge(parts, [places for _, places, _ in shares])

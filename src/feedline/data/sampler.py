@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,12 +26,14 @@ __all__ = [
 
 _MULTINOMIAL_LIMIT = 2**24  # The most weights that `torch.multinomial` takes.
 _BATCHES_PER_SORT = 50
+_LISTED = 4096
 
 
 def each(order: Indices) -> Iterator[int]:
     """The indices as Python's ints, made a few at a time: a list of them all takes five times the memory."""
-    for start in range(0, len(order), 4096):
-        yield from order[start : start + 4096].tolist()
+    if len(order) <= _LISTED:
+        return iter(order.tolist())
+    return itertools.chain.from_iterable(order[at : at + _LISTED].tolist() for at in range(0, len(order), _LISTED))
 
 
 def permutation(size: int, generator: torch.Generator | None) -> Indices:
