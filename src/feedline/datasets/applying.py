@@ -167,7 +167,8 @@ class Call:
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     def _spans(self, source: TableSource, rows: range) -> list[range]:
-        size = self.batch_size if self.batched else 1 if source.format.type in ("arrow", "pandas") else len(rows)
+        unbatched = 1 if source.format.gives_frames else len(rows)
+        size = self.batch_size if self.batched else unbatched
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _call(
@@ -175,7 +176,7 @@ class Call:
     ) -> tuple[Any, list[Any], list[Any]]:
         """The columns, the inputs and the results. `offset` makes a row's number into its index."""
         columns = None
-        if source.format.type in ("arrow", "pandas"):
+        if source.format.gives_frames:
             inputs = [source.batch(rows)]
         else:
             columns = _Columns(source, rows, self.batched)
@@ -190,9 +191,10 @@ class Call:
             else:
                 for index, given in zip(indices, inputs, strict=False):
                     arguments = [given] if self.input_columns is None else [given[name] for name in self.input_columns]
-                    arguments += [list(indices) if self.batched else index] * self.with_indices + [
-                        rank
-                    ] * self.with_rank
+                    if self.with_indices:
+                        arguments.append(list(indices) if self.batched else index)
+                    if self.with_rank:
+                        arguments.append(rank)
                     results.append(function(*arguments))
         except Exception as error:
             raise self._located(error, indices, len(results))
@@ -222,7 +224,7 @@ class Call:
         """For `filter`: which of the rows stay."""
         masks = []
         for span, _, _, results in self._calls(source, rows, offset, rank):
-            verdicts = results[0] if self.batched or source.format.type in ("arrow", "pandas") else results
+            verdicts = results[0] if self.batched or source.format.gives_frames else results
             verdicts = verdicts.fill_null(False) if isinstance(verdicts, pa.Array | pa.ChunkedArray) else verdicts
             mask = (
                 np.fromiter(map(bool, verdicts), bool)

@@ -21,16 +21,7 @@ from feedline.datasets.features import (
     from_type,
     storage_type,
 )
-from feedline.storage.types import first_failure, is_list, is_number, is_text, plain
-
-
-def list_parts(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """The offsets of any kind of list array, from 0, and the values that they span."""
-    if pa.types.is_fixed_size_list(array.type):
-        size = array.type.list_size
-        return np.arange(len(array) + 1) * size, array.values.slice(array.offset * size, len(array) * size)
-    offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
-    return offsets - offsets[0], array.values.slice(offsets[0], offsets[-1] - offsets[0])
+from feedline.storage.types import first_failure, is_list, is_number, is_text, list_parts, plain
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:

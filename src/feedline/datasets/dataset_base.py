@@ -124,12 +124,12 @@ class DatasetBase:
         if self._source.transform is not None:  # It may need every column, and may make this one.
             return Column(self._source, (key,))
         source = TableSource(self._table.only([key]), dataclasses.replace(self._format, output_all_columns=True))
-        if self._format.type in ("arrow", "pandas"):
+        if self._format.gives_frames:
             return source.batch(range(len(self)))[key]
         return Column(source, (key,))
 
     def __getitems__(self, keys: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not DatasetBase.__getitem__ or self._format.type in ("arrow", "pandas"):
+        if type(self).__getitem__ is not DatasetBase.__getitem__ or self._format.gives_frames:
             return [self[key] for key in keys]
         batch = self._source.read(selection.rows_of(keys, len(self)))
         return lazy_rows.LazyRows(batch, len(keys)) if self._format.type == "torch" and len(keys) > 1 else batch.rows()
@@ -149,7 +149,7 @@ class DatasetBase:
         return self._source.batches(batch_size, (range(at, min(at + step, end)) for at in range(0, end, step)))
 
     def __plan__(self, planning: Planning) -> Indexed | None:
-        plannable = behaves_as(self, DatasetBase) and self._format.type not in ("arrow", "pandas")
+        plannable = behaves_as(self, DatasetBase) and not self._format.gives_frames
         return TableSource(self._table, self._format, planning) if plannable else None
 
     def unique(self, column: str) -> list[Any]:

@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ import pyarrow as pa
 from feedline.core.deferred import is_tensor, torch
 from feedline.datasets.casting import cast_column, make_lists
 from feedline.datasets.features import MEDIA, Audio, Features, Image, List, from_type, storage_type
-from feedline.storage.types import array_of, map_leaves, plain
+from feedline.storage.types import array_of, map_leaves, one_array, plain
 
 _LIST_LIMIT = 2**31 - 1
+_PLAIN = (NoneType, int, float, str, bytes, bool)
 
 
 class Block(NamedTuple):
@@ -117,68 +119,61 @@ def _encode(values: Any, hint: Any, where: str, first_row: int) -> tuple[Any, An
         step = max(_LIST_LIMIT // max(values[:1].size, 1), 1)
         parts = [_nested(values[start : start + step].copy()) for start in range(0, max(len(values), 1), step)]
         return _encode(parts[0] if len(parts) == 1 else pa.chunked_array(parts), hint, where, first_row)
-    values = values if type(values) is list else list(values)
+    return _encode_objects(values if type(values) is list else list(values), hint, where, first_row)
+
+
+def _encode_objects(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
     first = next((value for value in values if value is not None), None)
     if is_pil(first) or isinstance(hint, Image | Audio):
         feature = hint if isinstance(hint, Image | Audio) else Image()
         return pa.array([_media(value, feature) for value in values], MEDIA), feature
-    inner = _sample(values)
-    simple = (
-        inner is None
-        or type(inner) in (int, float, str, bytes, bool)
-        or not (isinstance(first, Mapping | Sequence | np.ndarray) or is_tensor(first))
-    )
-    if (
-        simple
-        and not isinstance(_as_numpy(first), np.ndarray)
-        and not isinstance(getattr(hint, "feature", None), Image | Audio)
-    ):
-        values = (
-            [os.fspath(v) if isinstance(v, os.PathLike) else v for v in values]
-            if isinstance(first, os.PathLike)
-            else values
-        )
-        return _encode(array_of(values, where, first_row), hint, where, first_row)
-    mask = pa.array([value is None for value in values]) if any(value is None for value in values) else None
     if isinstance(first, Mapping):
-        return _encode_dicts(values, mask, hint, where, first_row)
-    return _encode_lists([_as_numpy(value) for value in values], mask, hint, where, first_row)
+        return _encode_dicts(values, hint, where, first_row)
+    if isinstance(first, os.PathLike):
+        values = [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
+    # Arrow itself takes single values, and lists of plain ones.
+    holds_objects = isinstance(first, Sequence) and type(_sample(values)) not in _PLAIN
+    holds_media = isinstance(getattr(hint, "feature", None), Image | Audio) and first is not None
+    if holds_objects or holds_media or isinstance(_as_numpy(first), np.ndarray):
+        return _encode_lists(values, hint, where, first_row)
+    return _encode(array_of(values, where, first_row), hint, where, first_row)
 
 
-def _check(values: list[Any], kinds: Any, where: str, first_row: int) -> None:
-    for row, value in enumerate(values):
-        if value is not None and not isinstance(value, kinds):
-            raise ValueError(f"Row {first_row + row + 1} in {where} does not fit the rows before it: {value!r:.80}")
+def _checked_types(values: Sequence[Any], kinds: Any, where: str, first_row: int) -> set[type]:
+    """The types that there are. All but that of None must be among `kinds`."""
+    types = set(map(type, values))
+    if misfits := {kind for kind in types - {NoneType} if not issubclass(kind, kinds)}:
+        row, value = next(pair for pair in enumerate(values) if type(pair[1]) in misfits)
+        raise ValueError(f"Row {first_row + row + 1} in {where} does not fit the rows before it: {value!r:.80}")
+    return types
 
 
-def _whole(array: Any) -> pa.Array:
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+def _nulls(values: list[Any]) -> pa.Array:
+    return pa.array([value is None for value in values])
 
 
-def _encode_dicts(values: list[Any], mask: Any, hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
-    _check(values, Mapping, where, first_row)
-    names = dict.fromkeys(itertools.chain.from_iterable(value for value in values if value is not None))
-    hints = hint if isinstance(hint, Mapping) else {}
-    parts = {
-        name: _encode(
-            [None if value is None else value.get(name) for value in values],
-            hints.get(name),
-            f"{name!r} in {where}",
-            first_row,
-        )
-        for name in names
-    }
-    if not parts:
+def _fields(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain.from_iterable(rows))}
+
+
+def _encode_dicts(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+    mask = _nulls(values) if NoneType in _checked_types(values, Mapping, where, first_row) else None
+    fields = _fields(values if mask is None else [{} if value is None else value for value in values])
+    if not fields:
         return pa.array(values, pa.struct([])), {}
-    array = pa.StructArray.from_arrays([_whole(part) for part, _ in parts.values()], list(parts), mask=mask)
+    hints = hint if isinstance(hint, Mapping) else {}
+    parts = {name: _encode(cells, hints.get(name), f"{name!r} in {where}", first_row) for name, cells in fields.items()}
+    array = pa.StructArray.from_arrays([one_array(part) for part, _ in parts.values()], list(parts), mask=mask)
     return array, {name: feature for name, (_, feature) in parts.items()}
 
 
-def _encode_lists(values: list[Any], mask: Any, hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _encode_lists(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+    if not set(map(type, values)) <= {list, NoneType}:
+        values = list(map(_as_numpy, values))
     rows = [value for value in values if value is not None]
     if isinstance(rows[0], np.ndarray) and rows[0].ndim == 0:
         return _encode([None if value is None else np.asarray(value)[()] for value in values], hint, where, first_row)
-    _check(values, list | tuple | range | np.ndarray, where, first_row)
+    _checked_types(values, list | tuple | range | np.ndarray, where, first_row)
     alike = all(
         isinstance(row, np.ndarray) and row.shape[1:] == rows[0].shape[1:] and row.dtype == rows[0].dtype
         for row in rows
@@ -186,7 +181,8 @@ def _encode_lists(values: list[Any], mask: Any, hint: Any, where: str, first_row
     flat = np.concatenate(rows) if alike else list(itertools.chain.from_iterable(rows))
     items, feature = _encode(flat, getattr(hint, "feature", None), f"the items of {where}", 0)
     offsets = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
-    return make_lists(offsets, _whole(items), List(feature), mask), List(feature)
+    mask = _nulls(values) if len(rows) < len(values) else None
+    return make_lists(offsets, one_array(items), List(feature), mask), List(feature)
 
 
 def _kinds(kind: pa.DataType) -> pa.DataType:
@@ -256,5 +252,5 @@ def encode_columns(
 
 def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """A key that a row lacks is None there."""
-    _check(list(rows), Mapping, "the data, whose rows must be dicts,", 0)
-    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain.from_iterable(rows))}
+    _checked_types(rows, Mapping, "the data, whose rows must be dicts,", 0)
+    return _fields(rows)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import csv
-import functools
 import io
 import json
 import lzma
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import compute as pc
 from pyarrow import parquet as pq
 
 from feedline.datasets.disk import portable_blocks
@@ -25,6 +22,7 @@ from feedline.datasets.selection import shard
 from feedline.datasets.table import Table
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
+from feedline.storage.json_text import JsonText, as_text, text_of
 from feedline.storage.types import is_text
 
 _ROW_GROUP_BYTES = 64 << 20
@@ -78,12 +76,6 @@ def write_shards(table: Table, folder: Path, split: str, count: int) -> Iterator
         yield file
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)
-
-
 def _blocks(table: Table, size: int | None) -> Iterator[pa.Table]:
     with progress_bar("Writing", len(table)) as bar:
         for rows in table.spans(size):
@@ -91,53 +83,35 @@ def _blocks(table: Table, size: int | None) -> Iterator[pa.Table]:
             bar.update(len(rows))
 
 
-def _json_cells(column: pa.ChunkedArray, encode: Callable[[Any], str]) -> pa.ChunkedArray | pa.Array:
-    """Arrow writes numbers many times faster than Python, but writes 4.0 as 4 and has its own names for infinity."""
-    if pa.types.is_floating(column.type) and pc.all(pc.is_finite(doubles := column.cast(pa.float64()))).as_py():
-        text = doubles.cast(pa.string())
-        if pc.any(pc.equal(pc.floor(doubles), doubles)).as_py():
-            text = pc.replace_substring_regex(text, r"^-?\d+$", r"\0.0")
-        return text.cast(pa.large_string())
-    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
-        return column.cast(pa.large_string())
-    return pa.array(list(map(encode, joined_list(column.chunks))), pa.large_string())
-
-
-def _json_records(block: pa.Table, encode: Callable[[Any], str]) -> list[str]:
-    word, parts = functools.partial(pa.scalar, type=pa.large_string()), list[Any]()
-    for name, column in zip(block.column_names, block.columns, strict=True):
-        parts += word(("," if parts else "{") + encode(name) + ":"), _json_cells(column, encode)
-    joined = pc.binary_join_element_wise(*parts, word("}"), word(""), null_handling="replace", null_replacement="null")
-    return joined.to_pylist()
-
-
 def write_json(
     table: Table, target: Any, batch_size: int | None, lines: bool, force_ascii: bool, indent: int | None
 ) -> int:
     if lines and indent is not None:
         raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
-    encode = json.JSONEncoder(ensure_ascii=force_ascii, default=_as_text, separators=(",", ":")).encode
+    writer = JsonText(force_ascii)
     with _output(target) as file:
         file.write(b"" if lines else b"[")
         for number, block in enumerate(_blocks(table, batch_size)):
-            records = _json_records(block, encode)
+            records = writer.records(block, "\n" if lines else "")
+            if lines:
+                file.write(text_of(records))
+                continue
+            texts = records.to_pylist()
             if indent is not None:
-                records = [json.dumps(json.loads(each), ensure_ascii=force_ascii, indent=indent) for each in records]
-            file.write(("\n".join(records) + "\n" if lines else "," * bool(number) + ",".join(records)).encode())
+                texts = [json.dumps(json.loads(text), ensure_ascii=force_ascii, indent=indent) for text in texts]
+            file.write((("," if number else "") + ",".join(texts)).encode())
         file.write(b"" if lines else b"]")
     return file.count
 
 
 def _cells(cells: list[Any], kind: pa.DataType, for_spreadsheet: bool) -> list[Any]:
     if pa.types.is_nested(kind):
-        return [None if cell is None else json.dumps(cell, ensure_ascii=False, default=_as_text) for cell in cells]
+        return [None if cell is None else json.dumps(cell, ensure_ascii=False, default=as_text) for cell in cells]
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return [cell and _as_text(cell) for cell in cells]
-    return (
-        [f"'{cell}" if cell and cell.startswith(_FORMULA) else cell for cell in cells]
-        if for_spreadsheet and is_text(kind)
-        else cells
-    )
+        return [cell and as_text(cell) for cell in cells]
+    if for_spreadsheet and is_text(kind):
+        return [f"'{cell}" if cell and cell.startswith(_FORMULA) else cell for cell in cells]
+    return cells
 
 
 def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, header: bool, for_spreadsheet: bool) -> int:

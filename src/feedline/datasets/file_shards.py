@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from feedline.streams.source import Source
 _ADVICE = " A stream takes its types from its first rows. To choose them, pass features=."
 _PROBED_BYTES = 256 << 20  # Of local files together, that go into a stream's identity.
 _FOOTERS = 64  # Kept in memory.
+Tables = Iterator[tuple[pa.Table, Any]]  # Each with its reader's name for it.
 
 
 class _Files(Shards):
@@ -65,15 +67,24 @@ class _Files(Shards):
     def blank(self) -> Piece:
         return Piece.empty(self.features)
 
+    @functools.cached_property
+    def _schema(self) -> pa.Schema:
+        return pa.schema(self.features.type)
+
     def _piece(self, table: pa.Table, file: DataFile, first_row: int) -> Piece:
-        features, block = self.features, Block.of(table, str(file), first_row)
-        for name, feature in block.features.items() if self.declared is None else ():
+        features = self.features
+        if self.declared is not None:
+            return Piece.of(Block.of(table, str(file), first_row).conform(features), features)
+        if table.schema.equals(self._schema):
+            return Piece.of(table, features)
+        block = Block.of(table, str(file), first_row)
+        for name, feature in block.features.items():
             if name in features and widen(storage_type(features[name]), storage_type(feature)) is None:
                 row = first_row + max(pc.index(table[name].is_valid(), True).as_py(), 0)
                 raise ValueError(
                     f"Row {row + 1} in column {name!r} of {file} is {feature}, not {features[name]}.{_ADVICE}"
                 )
-        return Piece.of(block.conform(features, _ADVICE if self.declared is None else ""), features)
+        return Piece.of(block.conform(features, _ADVICE), features)
 
 
 class ParquetShards(_Files, CountedShards):
@@ -88,60 +99,72 @@ class ParquetShards(_Files, CountedShards):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_footers": {}}
 
-    def _footer(self, shard: int) -> Any:
-        footer = self._footers.get(shard)
-        if footer is None:
-            footer = self._footers[shard] = read_footer(self.files[shard])
+    def _footer(self, shard: int) -> tuple[Any, Indices]:
+        """With the rows and bytes of each row group."""
+        found = self._footers.get(shard)
+        if found is None:
+            footer = read_footer(self.files[shard])
+            groups = map(footer.row_group, range(footer.num_row_groups))
+            sizes = np.array([(group.num_rows, group.total_byte_size) for group in groups], np.int64).reshape(-1, 2)
+            found = self._footers[shard] = footer, sizes
             for old in list(self._footers)[:-_FOOTERS]:
                 self._footers.pop(old, None)
-        return footer
+        return found
 
     def _first_features(self) -> Features:
-        return Block.of(self.reader.empty(self.files[0], self._footer(0))).features
+        return Block.of(self.reader.empty(self.files[0], self._footer(0)[0])).features
 
     def sizes(self, shard: int) -> Indices:
-        groups = map(self._footer(shard).row_group, range(self._footer(shard).num_row_groups))
-        return np.array([(group.num_rows, group.total_byte_size) for group in groups], np.int64).reshape(-1, 2)
+        return self._footer(shard)[1]
 
     def read(self, span: Span) -> Piece:
-        file, footer = self.files[span.shard], self._footer(span.shard)
-        table = self.reader.group(file, footer, span.first)
-        if table.schema.equals(self._schema) and self.declared is None:
-            return Piece.of(table, self.features)
-        return self._piece(table, file, sum(footer.row_group(n).num_rows for n in range(span.first)))
-
-    @functools.cached_property
-    def _schema(self) -> pa.Schema:
-        return pa.schema(self.features.type)
+        file, (footer, sizes) = self.files[span.shard], self._footer(span.shard)
+        return self._piece(self.reader.group(file, footer, span.first), file, int(sizes[: span.first, 0].sum()))
 
 
 class FileShards(_Files, SequentialShards):
     """A cursor is the rows before a block, and the reader's name for it."""
 
-    def _first_block(self, reader: Any) -> pa.Table:
-        tables = (table for file in self.files for table, _ in reader.resume(file, None))
-        return next(filter(len, tables), pa.table({}))
+    _learnt: tuple[Any, Features] | None = None  # The reader that each file gets a copy of, and the features.
 
-    @functools.cached_property
-    def _prepared(self) -> Any:
-        """The reader that each file gets a copy of."""
+    def _learn(self) -> tuple[int, Tables] | None:
+        """Take the types from the first block with rows. Returns its file's number and the blocks from it on."""
         reader = copy.deepcopy(self.reader)
-        if isinstance(reader, CsvReader) and self.declared is None:
-            self._first_block(reader)
-            reader.settle()
-        return reader
+        for number, file in enumerate(self.files):
+            tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
+            if (first := next(tables, None)) is None:
+                continue
+            if isinstance(reader, CsvReader) and reader.settle():
+                tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
+                first = next(tables)
+            self._learnt = copy.deepcopy(reader), Block.of(first[0]).features
+            return number, itertools.chain([first], tables)
+        self._learnt = reader, Features()
+        return None
 
     def _first_features(self) -> Features:
-        return Block.of(self._first_block(copy.deepcopy(self._prepared))).features
+        if self._learnt is None:
+            self._learn()
+        assert self._learnt is not None
+        return self._learnt[1]
 
-    def _read(self, file: DataFile, rows: int, token: Any) -> Chunks:
-        for table, start in copy.deepcopy(self._prepared).resume(file, token):
+    def _tables(self, shard: int, token: Any) -> Tables:
+        if self._learnt is None and self.declared is None:
+            begun = self._learn()
+            if begun is not None and begun[0] == shard and token is None:
+                return begun[1]
+        reader = self.reader if self._learnt is None else self._learnt[0]
+        return copy.deepcopy(reader).resume(self.files[shard], token)
+
+    def _pieces(self, tables: Tables, file: DataFile, rows: int) -> Chunks:
+        for table, start in tables:
             if len(table):
                 yield self._piece(table, file, rows), [rows, start]
                 rows += len(table)
 
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
-        chunks = self._read(file := self.files[shard], *cursor or (0, None))
+        file, (rows, token) = self.files[shard], cursor or (0, None)
+        chunks = self._pieces(self._tables(shard, token), file, rows)
         return chunks if file.remote is None and os.path.getsize(file.path) < THREADED_BYTES else read_ahead(chunks)
 
 

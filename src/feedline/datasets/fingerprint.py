@@ -119,15 +119,10 @@ class _Hasher(pickle.Pickler):
             return (getattr(value, "fget", None) or getattr(value, "func", None) or value.__func__,)
         if isinstance(value, ModuleType):
             return self._module(value, None)
-        if isinstance(value, type | FunctionType) or kind is type(_installed):
-            earlier = self._once(id(value), value)
-            return (
-                (earlier,)
-                if earlier is not None
-                else self._class(value)
-                if isinstance(value, type)
-                else self._function(value)
-            )
+        if isinstance(value, type | FunctionType) or kind is type(_installed):  # Or wrapped by `functools.cache`.
+            if (earlier := self._once(id(value), value)) is not None:
+                return (earlier,)
+            return self._class(value) if isinstance(value, type) else self._function(value)
         return None
 
     def _module(self, module: ModuleType, names: frozenset[str] | None) -> Any:
@@ -141,9 +136,8 @@ class _Hasher(pickle.Pickler):
             return (earlier,)
         file = vars(module).get("__file__")
         wanted = [name for name in vars(module) if not name.startswith("__") and (names is None or name in names)]
-        return Path(file).read_bytes() if file else None, [
-            (name, self._reached(vars(module)[name], names)) for name in sorted(wanted)
-        ]
+        members = [(name, self._reached(vars(module)[name], names)) for name in sorted(wanted)]
+        return Path(file).read_bytes() if file else None, members
 
     def _reached(self, value: Any, names: frozenset[str] | None) -> Any:
         if isinstance(value, list | dict | set):

@@ -19,10 +19,9 @@ from feedline.core.deferred import has_torch, is_tensor, torch
 from feedline.core.errors import missing_extra
 from feedline.core.names import listed
 from feedline.core.ragged import columnar, lists
-from feedline.datasets.casting import list_parts
 from feedline.datasets.encoding import encode_columns, is_pil
 from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, contains
-from feedline.storage.types import is_list, is_number
+from feedline.storage.types import is_list, is_number, list_parts
 
 _ALIASES = {
     "python": None,
@@ -60,6 +59,11 @@ class Format:
         if options.get("layout", "CHW") not in ("CHW", "HWC"):
             raise ValueError(f'layout must be "CHW" or "HWC", not {options["layout"]!r}.')
         return cls(type, None if columns is None else tuple(listed(columns)), output_all_columns, options)
+
+    @property
+    def gives_frames(self) -> bool:
+        """Whether even one row comes as a table, and not as a dict."""
+        return self.type in ("arrow", "pandas")
 
     def following(self, renamed: Mapping[str, str], before: Any, after: Any) -> Format:
         """For a table whose columns have changed. New ones are formatted."""

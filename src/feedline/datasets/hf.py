@@ -88,8 +88,6 @@ def plan_theirs(theirs: Any, planning: Planning) -> Indexed | None:
     except TypeError:  # An option that they pass on to torch.
         return None
     table = planning.keep((theirs._fingerprint, id(theirs.data)), lambda: _table(theirs))
-    if any(
-        contains(feature, Audio | Opaque) for feature in table.features.values()
-    ):  # They decode these their own way.
+    if contains(table.features, Audio | Opaque):  # They decode these their own way.
         return None
     return TableSource(table, format, planning, tensors_only=True)

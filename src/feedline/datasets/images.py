@@ -46,10 +46,8 @@ def pil_image(array: Any) -> Pillow.Image:
 
 
 def _paint(canvas: Canvas, start: int, encoded: list[bytes]) -> None:
-    data, sizes = (
-        np.frombuffer(b"".join(encoded) + b"\0", np.uint8),
-        np.fromiter(map(len, encoded), np.int64, len(encoded)),
-    )
+    data = np.frombuffer(b"".join(encoded) + b"\0", np.uint8)
+    sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
     canvas.paint_encoded(start, np.stack([address_of(data) + sizes.cumsum() - sizes, sizes], 1), exif=True)
 
 
@@ -69,18 +67,18 @@ def _planes(image: Pillow.Image) -> np.ndarray:
 
 def _channels(data: bytes) -> int | None:
     """At most how many the kernels would give, if they give what the file holds."""
-    return 3 if data.startswith(b"\xff\xd8") else _PLAIN_PNGS.get(data[24:26]) if data.startswith(b"\x89PNG") else None
+    if data.startswith(b"\xff\xd8"):
+        return 3
+    return _PLAIN_PNGS.get(data[24:26]) if data.startswith(b"\x89PNG") else None
 
 
 def _arrange(planes: np.ndarray, form: str, channels_last: bool) -> np.ndarray:
     """NumPy's grey images have no channel axis, as in `datasets`."""
     if not channels_last:
         return planes
-    return (
-        planes[..., 0, :, :]
-        if form == "numpy" and planes.shape[-3] == 1
-        else np.ascontiguousarray(np.moveaxis(planes, -3, -1))
-    )
+    if form == "numpy" and planes.shape[-3] == 1:
+        return planes[..., 0, :, :]
+    return np.ascontiguousarray(np.moveaxis(planes, -3, -1))
 
 
 def _rows(each: Iterable[np.ndarray], form: Any, channels_last: bool) -> Batch:
@@ -94,13 +92,9 @@ def as_arrays(images: Iterable[Pillow.Image], form: Any, channels_last: bool) ->
 def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: bool, column: str) -> Batch:
     """PIL images, or arrays with the channels and type that each file has."""
     encoded, name = contents(array), functools.partial(describe_cell, array, column)
-    channels = (
-        {len(feature.mode)}
-        if feature.mode in ("L", "RGB")
-        else {None}
-        if feature.mode
-        else set(map(_channels, encoded))
-    )
+    channels: set[int | None] = set(map(_channels, encoded))
+    if feature.mode:
+        channels = {{"L": 1, "RGB": 3}.get(feature.mode)}
     if form == "python" or None in channels:
         images = []
         for number, data in enumerate(encoded):

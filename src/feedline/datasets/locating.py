@@ -58,6 +58,12 @@ def _guess_builder(files: Sequence[DataFile], where: str) -> str:
     return found
 
 
+def _describing(metadata: Sequence[DataFile], members: Sequence[DataFile]) -> list[DataFile]:
+    """The metadata files that lie beside or above any of the members."""
+    folders = {os.path.dirname(str(file)) + "/" for file in members} if metadata else set()
+    return [file for file in metadata if any(folder.startswith(os.path.dirname(str(file)) + "/") for folder in folders)]
+
+
 def _detect(files: Sequence[DataFile], builder: str, base: str) -> Files:
     files = list(filter(_is_data, _usable(files, builder)))
     if not files:
@@ -70,13 +76,9 @@ def _detect(files: Sequence[DataFile], builder: str, base: str) -> Files:
         found = detect_splits([os.path.join(os.path.dirname(name), "_") for name in names])
         found = found if "train" in found and len(found) > 1 else {"train": list(range(len(data)))}
     splits = {split: [data[n] for n in numbers] for split, numbers in found.items()}
-    for members in splits.values() if builder in EXTENSIONS else ():
-        folders = {os.path.dirname(str(file)) + "/" for file in members}
-        members += [
-            f
-            for f in files
-            if is_metadata(f) and any(folder.startswith(os.path.dirname(str(f)) + "/") for folder in folders)
-        ]
+    metadata = list(filter(is_metadata, files)) if builder in EXTENSIONS else []
+    for members in splits.values():
+        members += _describing(metadata, members)
     return splits
 
 

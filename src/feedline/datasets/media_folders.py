@@ -88,10 +88,8 @@ class MediaFolder:
             for name, column in zip(table.views, table.arrow(rows).columns, strict=True):
                 feature = table.features[name]
                 if name in links:
-                    name, many = (
-                        links[name].removesuffix("file_name").rstrip("_") or self.column[0],
-                        isinstance(feature, List),
-                    )
+                    name = links[name].removesuffix("file_name").rstrip("_") or self.column[0]
+                    many = isinstance(feature, List)
                     feature = List(self.column[1]) if many else self.column[1]
                     column = pa.array(list(map(find, column.to_pylist())), pa.list_(MEDIA) if many else MEDIA)
                 columns[name], features[name] = column, feature

@@ -20,6 +20,7 @@ from feedline.datasets.features import Features, List, Objects, decoding, storag
 from feedline.datasets.formatting import Format, Formatter
 from feedline.datasets.gathering import Gatherer
 from feedline.datasets.source import TableSource
+from feedline.storage.types import one_array
 
 _OBJECTS = Objects()
 
@@ -34,9 +35,9 @@ class _Cells:
 
     def take(self, rows: Any) -> list[Any]:
         part = self.data[rows.start : rows.stop]
-        return (
-            [part] if type(part) is list else [chunk for chunk in part.chunks if len(chunk)] or [pa.nulls(0, part.type)]
-        )
+        if type(part) is list:
+            return [part]
+        return [chunk for chunk in part.chunks if len(chunk)] or [pa.nulls(0, part.type)]
 
 
 def _from_stream(data: Any, objects: dict[str, list[Any]], features: dict[str, Any], length: int) -> Piece:
@@ -66,10 +67,8 @@ class Piece:
     def __reduce__(self) -> tuple[Any, ...]:
         """A slice of Arrow data would pickle all that it was cut from."""
         objects = {name: cells for name, cells in self.columns.items() if type(cells) is list}
-        table, sink = (
-            pa.table({n: cells for n, cells in self.columns.items() if n not in objects}),
-            pa.BufferOutputStream(),
-        )
+        table = pa.table({name: cells for name, cells in self.columns.items() if name not in objects})
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         return _from_stream, (
@@ -125,11 +124,8 @@ class Piece:
     def cast(self, features: Mapping[str, Any]) -> Piece:
         """These columns as Arrow, under these features."""
         self.check(features)
-        return self.updated(
-            Piece.of(
-                *encode_columns({name: self.columns[name] for name in features}, features, origin="the stream")[:2]
-            )
-        )
+        block = encode_columns({name: self.columns[name] for name in features}, features, origin="the stream")
+        return self.updated(Piece.of(block.table, block.features))
 
     def decoding(self, enable: bool) -> Piece:
         return Piece(self.columns, decoding(self.features, enable), self.length)
@@ -147,11 +143,9 @@ class Piece:
 
     def objects(self, name: str) -> list[Any]:
         cells = self.columns.get(name, [None] * self.length)
-        return (
-            cells
-            if type(cells) is list
-            else Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
-        )
+        if type(cells) is list:
+            return cells
+        return Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
 
     def cut(self, start: int, stop: int) -> Piece:
         if start == 0 and stop == self.length:
@@ -206,17 +200,14 @@ class Piece:
 
     def nested(self, size: int) -> Piece:
         """Each `size` rows as one row of lists."""
-        offsets, columns, features = (
-            np.append(np.arange(0, self.length, size), self.length),
-            dict[str, Any](),
-            dict[str, Any](),
-        )
+        offsets = np.append(np.arange(0, self.length, size), self.length)
+        columns, features = dict[str, Any](), dict[str, Any]()
         for name, cells in self.columns.items():
             if type(cells) is list:
                 columns[name], features[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())], _OBJECTS
             else:
                 features[name] = List(self.features[name])
-                columns[name] = pa.chunked_array([make_lists(offsets, cells.combine_chunks(), features[name], None)])
+                columns[name] = pa.chunked_array([make_lists(offsets, one_array(cells), features[name], None)])
         return Piece(columns, features, len(offsets) - 1)
 
 

@@ -67,9 +67,10 @@ class Push:
         info["features"] = features
         if sizes.keys() == paths.keys():
             info |= {"splits": list(sizes.values()), "dataset_size": sum(e.get("num_bytes", 0) for e in sizes.values())}
-        for name, entry in configs.items() if self.set_default else ():
-            entry.pop("default", None)
-            entry |= {"default": True} if name == self.config_name else {}
+        if self.set_default:
+            for entry in configs.values():
+                entry.pop("default", None)
+            config["default"] = True
         for key, entries in (("configs", configs), ("dataset_info", infos)):
             card.data[key] = [{"config_name": name, **entry} for name, entry in entries.items()]
 

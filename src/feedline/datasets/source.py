@@ -134,7 +134,7 @@ class TableSource:
 
     def batch(self, rows: tables.Rows) -> Any:
         """What indexing with several rows gives."""
-        if self.format.type in ("arrow", "pandas"):
+        if self.format.gives_frames:
             return self._framed(self.table.only(self.names).arrow(rows))
         return (
             {name: self.values(name, rows) for name in self.names} if self.transform is None else self.transformed(rows)
@@ -144,7 +144,7 @@ class TableSource:
         """`batch` for each `size` rows. Arrow data and Python objects are made a span at a time, and then cut."""
         for span in spans:
             starts = range(0, len(span), size)
-            if self.format.type in ("arrow", "pandas"):
+            if self.format.gives_frames:
                 table = self.table.only(self.names).arrow(span)
                 yield from (self._framed(table.slice(start, size)) for start in starts)
             elif self.format.type is None and not self.has_media:

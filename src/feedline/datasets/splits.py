@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
@@ -41,6 +42,10 @@ def _bound(text: str | None, length: int) -> int | None:
     return round(int(text[:-1]) * length / 100) + (length if int(text[:-1]) < 0 else 0)
 
 
+def _rows(start: str | None, stop: str | None, length: int) -> slice:
+    return slice(_bound(start, length), _bound(stop, length))
+
+
 def parse_request(request: str, available: Sequence[str]) -> Iterator[tuple[str, Callable[[int], slice] | None]]:
     """Each split that a request names, and a function from its length to the rows, if not all."""
     for term in request.split("+") if request != "all" or "all" in available else available:
@@ -52,4 +57,4 @@ def parse_request(request: str, available: Sequence[str]) -> Iterator[tuple[str,
         name, start, stop = match.groups()
         if name not in available:
             raise ValueError(f"There is no split {name!r}. The splits are {list(available)}.")
-        yield name, (lambda n, a=start, b=stop: slice(_bound(a, n), _bound(b, n))) if start or stop else None  # type: ignore[misc]
+        yield name, functools.partial(_rows, start, stop) if start or stop else None

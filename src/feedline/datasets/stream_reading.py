@@ -39,6 +39,6 @@ class Reading:
         return piece.source(self.format, Planning(None, destination)).read(range(len(piece)), key)
 
     def rows(self, piece: Piece, key: RandomKey) -> list[Any]:
-        if self.format.type in ("arrow", "pandas"):
+        if self.format.gives_frames:
             return [self.source(piece).batch(range(len(piece)))]
         return self.batch(piece, key).rows()

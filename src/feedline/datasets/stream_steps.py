@@ -14,13 +14,13 @@ import torch
 
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.datasets.applying import Call
-from feedline.datasets.casting import list_parts, make_lists
+from feedline.datasets.casting import make_lists
 from feedline.datasets.encoding import check_columns
 from feedline.datasets.features import List, from_type
 from feedline.datasets.formatting import Format, is_media
 from feedline.datasets.piece import Piece
 from feedline.datasets.source import TableSource
-from feedline.storage.types import is_list, is_number
+from feedline.storage.types import is_list, is_number, list_parts
 from feedline.streams.plan import Local
 
 _WARM_UP = 1024  # Until this row units are small, so that a short stream reaches every worker and starts soon.

@@ -41,11 +41,8 @@ class Committed:
     def locate(self, name: str) -> Path:
         if os.path.isabs(name) or ".." in Path(name).parts:
             raise ValueError(f"{self.folder} names the file {name!r}, which is outside it.")
-        return (
-            self._pending / name
-            if name in self._manifest["new"] and (self._pending / name).exists()
-            else self.folder / name
-        )
+        pending = name in self._manifest["new"] and (self._pending / name).exists()
+        return (self._pending if pending else self.folder) / name
 
     def exists(self, name: str) -> bool:
         return (name in self._manifest["new"] or name not in self._manifest["old"]) and self.locate(name).exists()

@@ -19,11 +19,8 @@ _ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
-    return (
-        Path(chosen or os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline"))
-        .expanduser()
-        .absolute()
-    )
+    folder = chosen or os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline")
+    return Path(folder).expanduser().absolute()
 
 
 def _remove(path: Path, owner: int) -> None:

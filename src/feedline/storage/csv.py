@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +13,10 @@ from pyarrow import compute as pc
 from pyarrow import csv as arrow_csv
 
 from feedline.storage.csv_layout import Layout, sniff
-from feedline.storage.csv_types import Kind, number_with_comma, parse
+from feedline.storage.csv_types import Kind, least_kind, number_with_comma, parse, parse_columns
 from feedline.storage.files import DataFile
 from feedline.storage.text import SAMPLE_BYTES, numbered
-from feedline.storage.types import first_failure
+from feedline.storage.types import first_failure, one_array
 
 BLOCK_BYTES = 8 << 20
 
@@ -24,19 +25,20 @@ class ReadAgain(Exception):
     """A late cell has changed what a column is. The reader now knows, and its blocks so far are void."""
 
 
-def _without_empty_rows(table: pa.Table) -> pa.Table:
-    if table.num_columns > 1 and any(column.null_count == 0 for column in table.columns):
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.Table:
+    table = pa.Table.from_batches([batch])
+    if table.num_columns > 1 and any(column.null_count == 0 for column in table.itercolumns()):
         return table
     filled = [pc.fill_null(pc.not_equal(pc.utf8_trim(column, " \t\x1a"), ""), False) for column in table.columns]
     return table.filter(functools.reduce(pc.or_, filled))
 
 
 def read_cells(file: DataFile, layout: Layout, *, header: bool = True, **parsing: Any) -> Iterator[pa.Table]:
-    """Every cell as the text that it is, in columns named by their numbers. Empty rows are left out."""
+    """Every cell as its text, in one table or more, whose columns are named by number. Empty rows are left out."""
     names = [str(number) for number in range(len(layout.header))]
     lines = layout.lines_above + (layout.header_lines if header else 0)
-    yield pa.table({name: pa.array([], pa.string()) for name in names})
     if layout.lines is not None and layout.lines <= lines:
+        yield pa.schema(dict.fromkeys(names, pa.string())).empty_table()
         return
     blank = " \t\x1a" + layout.separator
     reading = arrow_csv.ReadOptions(
@@ -49,8 +51,10 @@ def read_cells(file: DataFile, layout: Layout, *, header: bool = True, **parsing
     )
     with file.open() as stream:
         try:
-            for batch in arrow_csv.open_csv(stream, reading, cutting, typing):
-                yield _without_empty_rows(pa.Table.from_batches([batch]))
+            batches = arrow_csv.open_csv(stream, reading, cutting, typing)
+            first = next(batches, None)
+            yield batches.schema.empty_table() if first is None else _without_empty_rows(first)
+            yield from map(_without_empty_rows, batches)
         except (pa.ArrowInvalid, UnicodeError) as error:
             raise ValueError(
                 f"Cannot read {file} as {layout.encoding} with {layout.separator!r} between cells: {error}. "
@@ -112,94 +116,105 @@ class CsvReader:
             )
         return layout
 
-    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
-        layout, given = self._layout(file), self.names or self.column_names
-        header = self.header is not None and not (self.header == "infer" and given)
+    def _names(self, file: DataFile, layout: Layout, header: bool) -> dict[str, int]:
+        """The columns that are wanted, and their places."""
+        given = self.names or self.column_names
         names = list(given or (_column_names(layout.header) if header else map(str, range(len(layout.header)))))
         if len(names) != len(layout.header):
             raise ValueError(f"{file} has {len(layout.header)} columns, but {len(names)} names were given.")
-        wanted = names if self.usecols is None else [names[c] if isinstance(c, int) else c for c in self.usecols]
-        if missing := [name for name in wanted if name not in names]:
+        places = {name: place for place, name in enumerate(names)}
+        if self.usecols is None:
+            return places
+        wanted = [names[column] if isinstance(column, int) else column for column in self.usecols]
+        if missing := [name for name in wanted if name not in places]:
             raise ValueError(f"{file} has no column {missing[0]!r}. Its columns are {names}.")
-        # Spreadsheets save separators for columns that were only ever formatted.
-        trailing = (
-            names[max((n + 1 for n, cell in enumerate(layout.header) if cell), default=0) :]
-            if header and not given
-            else []
-        )
+        return {name: place for name, place in places.items() if name in wanted}
+
+    def blocks(self, file: DataFile) -> Iterator[pa.Table]:
+        layout, given = self._layout(file), self.names or self.column_names
+        header = self.header is not None and not (self.header == "infer" and given)
+        places, named = self._names(file, layout, header), len(layout.header)
+        if header and not given:  # Spreadsheets save separators for columns that were only ever formatted.
+            named = max((place + 1 for place, cell in enumerate(layout.header) if cell), default=0)
         quoting = {"quote_char": self.quoting != 3 and self.quotechar, "escape_char": self.escapechar or False}
         for cells in read_cells(file, layout, header=header, **quoting):
+            arrays = list(map(one_array, cells.columns))
             columns = {
-                name: column.combine_chunks()
-                for name, column in zip(names, cells.columns, strict=True)
-                if name in wanted
+                name: arrays[place]
+                for name, place in places.items()
+                if place < named or arrays[place].null_count < len(cells)
             }
-            columns = {name: c for name, c in columns.items() if name not in trailing or c.null_count < len(c)}
             self._look_for_commas(columns, file, layout)
-            table = pa.table({name: self._typed(name, column, file, layout) for name, column in columns.items()})
+            table = self._typed({name: self._cleaned(column, layout) for name, column in columns.items()}, file)
             self._rows += len(table)
             if self._streams or not self._void:
                 yield table
 
     def resume(self, file: DataFile, start: int | None) -> Iterator[tuple[pa.Table, int]]:
+        """Blocks are numbered from 1."""
         self._streams, self._rows = True, 0
-        return numbered(self.blocks(file), start)
+        return numbered(itertools.chain([pa.table({})], self.blocks(file)), start or 1)
 
-    def settle(self) -> None:
-        """For a stream: the columns stay what the blocks so far have made them."""
-        self._kinds |= {name: Kind.TEXT for name in self._worded if self._kinds[name] is Kind.EMPTY}
+    def settle(self) -> bool:
+        """For a stream: the columns stay what the blocks so far have made them. Returns whether those are void."""
         self._settled = True
+        return self._keep_words()
 
     def _look_for_commas(self, columns: dict[str, pa.Array], file: DataFile, layout: Layout) -> None:
         if self.decimal or self.thousands or file in self._commas:
             return
         for name, cells in columns.items():
-            undecided = name not in self.text_columns and self._kinds.get(name) is not Kind.TEXT
-            if (
-                undecided
-                and b"," in memoryview(cells.buffers()[2] or b"").tobytes()
-                and (cell := number_with_comma(cells))
-            ):
-                if (
-                    layout.separator != ";"
-                    or parse(cells, Kind.FLOAT, ",", ".") is None
-                    or ("." in cell and cell.index(",") < cell.rindex("."))
-                ):
-                    raise ValueError(
-                        f"Column {name!r} of {file} has {cell!r}, which can be read in more than one way. "
-                        'Pass decimal="," or thousands=",", or decimal="." to keep it as text.'
-                    )
-                self._commas.add(file)  # Semicolons are there because the comma is taken.
-                self._void |= any(kind is Kind.FLOAT for kind in self._kinds.values())
-                return
+            if self._kind(name) is Kind.TEXT or (cell := number_with_comma(cells)) is None:
+                continue
+            point_is_last = "." in cell and cell.index(",") < cell.rindex(".")
+            if layout.separator != ";" or point_is_last or parse(cells, Kind.FLOAT, ",", ".") is None:
+                raise ValueError(
+                    f"Column {name!r} of {file} has {cell!r}, which can be read in more than one way. "
+                    'Pass decimal="," or thousands=",", or decimal="." to keep it as text.'
+                )
+            self._commas.add(file)  # Semicolons are there because the comma is taken.
+            self._void |= Kind.FLOAT in self._kinds.values()
+            return
 
-    def _typed(self, name: str, cells: pa.Array, file: DataFile, layout: Layout) -> pa.Array:
+    def _kind(self, name: str) -> Kind:
+        return Kind.TEXT if name in self.text_columns else self._kinds.get(name, Kind.EMPTY)
+
+    def _cleaned(self, cells: pa.Array, layout: Layout) -> pa.Array:
         if layout.padded:
             cells = pc.utf8_trim(cells, " ")
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
         if self.na_values is not None:
             words = [self.na_values] if isinstance(self.na_values, str) else list(map(str, self.na_values))
             cells = pc.if_else(pc.is_in(cells, pa.array(words, pa.string())), None, cells)
-        before = Kind.TEXT if name in self.text_columns else self._kinds.get(name, Kind.EMPTY)
+        return cells
+
+    def _typed(self, columns: dict[str, pa.Array], file: DataFile) -> pa.Table:
         marks = (",", ".") if file in self._commas else (self.decimal or ".", self.thousands)
-        kind, values = next((k, v) for k in Kind if k >= before and (v := parse(cells, k, *marks)) is not None)
-        if self._settled and before not in (kind, Kind.EMPTY):
-            row = first_failure(len(cells), lambda rows: len(parse(cells[:rows], before, *marks)))  # type: ignore[arg-type]
-            raise ValueError(
-                f"Row {self._rows + row + 1} in column {name!r} of {file} is {cells[row].as_py()!r}, but the stream's "
-                f"first rows have made that column {before.name.lower()}. To choose its type, pass features=."
-            )
-        if kind is Kind.EMPTY and cells.null_count < len(cells):
-            self._worded.add(name)
-        self._void |= kind != before and (before is not Kind.EMPTY or (kind is Kind.TEXT and name in self._worded))
-        self._kinds[name] = kind
-        return values
+        before = {name: self._kind(name) for name in columns}
+        least = {name: max(before[name], least_kind(cells, *marks)) for name, cells in columns.items()}
+        found = parse_columns(columns, least, *marks)
+        for name, cells in columns.items():
+            was, kind = before[name], found[name][0]
+            if self._settled and was not in (kind, Kind.EMPTY):
+                row = first_failure(len(cells), lambda rows: len(parse(cells[:rows], was, *marks)))  # type: ignore[arg-type]  # noqa: B023
+                raise ValueError(
+                    f"Row {self._rows + row + 1} in column {name!r} of {file} is {cells[row].as_py()!r}, but the "
+                    f"stream's first rows have made that column {was.name.lower()}. To choose its type, pass features=."
+                )
+            if kind is Kind.EMPTY and cells.null_count < len(cells):
+                self._worded.add(name)
+            self._void |= kind != was and (was is not Kind.EMPTY or (kind is Kind.TEXT and name in self._worded))
+            self._kinds[name] = kind
+        return pa.table({name: found[name][1] for name in columns})
+
+    def _keep_words(self) -> bool:
+        """Columns with nothing but words such as NA are text after all. Returns whether there were any."""
+        wordy = {name: Kind.TEXT for name in self._worded if self._kinds[name] is Kind.EMPTY}
+        self._kinds |= wordy
+        return bool(wordy)
 
     def finish(self) -> None:
         """After the last file. Raises ReadAgain if the blocks are void."""
-        for name in self._worded:
-            if self._kinds[name] is Kind.EMPTY:
-                self._kinds[name], self._void = Kind.TEXT, True
-        if self._void:
+        if self._keep_words() or self._void:
             self._void = False
             raise ReadAgain

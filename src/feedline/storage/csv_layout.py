@@ -32,7 +32,7 @@ def _separator(text: str) -> str:
     stated = re.match(r'"?sep=(.)"?\s*?[\r\n]', text)  # Excel reads and writes this first line.
     if stated:
         return stated[1]
-    lines = [line for line in text.splitlines()[:_SAMPLE_ROWS] if line.strip()]
+    lines = [line for line in text[: csv.field_size_limit()].splitlines()[:_SAMPLE_ROWS] if line.strip()]
     present = [
         separator for separator in SEPARATORS if sum(separator in line for line in lines[:10]) > len(lines[:10]) / 2
     ]
@@ -95,10 +95,8 @@ def sniff(
     if not filled:
         raise ValueError(f"{name} is empty.")
     top = _header_row(rows) if rows_above is None else filled[0]
-    header, short = (
-        rows[top],
-        len(sample) < SAMPLE_BYTES and len(rows) < _SAMPLE_ROWS and len(text) < csv.field_size_limit(),
-    )
+    header = rows[top]
+    short = len(sample) < SAMPLE_BYTES and len(rows) < _SAMPLE_ROWS and len(text) < csv.field_size_limit()
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     stripped = [cell.strip() for cell in header]
     return Layout(

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
+from feedline.storage.types import in_bulk
+
+_FEW = 64  # Cells that are tried before a whole column is.
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None"]
 _WITH_COMMAS = r"^[-+]?(\d+(,\d+)?|\d{1,3}(\.\d{3})+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d+\.\d+)$"
+_WORD = re.compile(r"\s*[^\W\d]|.{0,40}?[^\W\d_aefinty]", re.IGNORECASE)  # No number is, apart from those below.
+_INFINITE = re.compile(r"\s*(inf|infinity|nan)\s*", re.IGNORECASE)
 
 
 class Kind(enum.IntEnum):
@@ -30,7 +37,7 @@ def present(cells: pa.Array) -> pa.Array:
 
 
 def _is_code(cells: pa.Array) -> bool:
-    """Whether a cell starts as 007, 0x1F or +4930 do, which a number would not give back."""
+    """Whether a cell starts as 007 or 0x1F do, which a number would not give back."""
     if len(cells) == cells.null_count:
         return False
     offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
@@ -40,23 +47,29 @@ def _is_code(cells: pa.Array) -> bool:
     return bool(((first == ord("0")) & (second != ord(".")) & (second | 32 != ord("e"))).any())
 
 
+def _is_rounded(cells: pa.Array, numbers: pa.Array) -> bool:
+    """Whether a double has changed an integer, or has overflowed."""
+    sizes = pc.abs(numbers)
+    if (pc.max(sizes).as_py() or 0) < 2**53:
+        return False
+    large = cells.filter(pc.greater_equal(sizes, 2.0**53))
+    return pc.any(pc.match_substring_regex(large, r"^[-+]?\d+$|\d[eE]\+?\d{3,}$")).as_py() and not _fits(large)
+
+
+def _is_dialled(cells: pa.Array) -> bool:
+    """Whether they are like +4930, with no decimal point among them."""
+    return pc.any(pc.starts_with(cells, "+")).as_py() and not pc.any(pc.match_substring(cells, ".")).as_py()
+
+
 def _numbers(cells: pa.Array, kind: Kind) -> pa.Array | None:
+    target = pa.int64() if kind is Kind.INT else pa.float64()
     try:
-        cells[:16].cast(pa.int64() if kind is Kind.INT else pa.float64())  # A cast goes on to the end before it fails.
-        numbers = cells.cast(pa.int64() if kind is Kind.INT else pa.float64())
+        if len(cells) > _FEW:
+            cells[:_FEW].cast(target)  # A cast goes on to the end before it fails.
+        numbers = cells.cast(target)
     except pa.ArrowInvalid:
         return None
-    if _is_code(cells):
-        return None
-    if kind is Kind.FLOAT and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53:
-        large = cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53))
-        if pc.any(pc.match_substring_regex(large, r"^[-+]?\d+$|\d[eE]\+?\d{3,}$")).as_py() and not _fits(large):
-            return None
-    if (
-        kind is Kind.FLOAT
-        and pc.any(pc.starts_with(cells, "+")).as_py()
-        and not pc.any(pc.match_substring(cells, ".")).as_py()
-    ):
+    if _is_code(cells) or (kind is Kind.FLOAT and (_is_rounded(cells, numbers) or _is_dialled(cells))):
         return None
     return numbers
 
@@ -85,13 +98,11 @@ def parse(cells: pa.Array, kind: Kind, decimal: str = ".", thousands: str | None
         return cells
     if kind is Kind.EMPTY and cells.null_count == len(cells):
         return pa.nulls(len(cells))
-    if kind < Kind.INT and len(cells) and (cells[0].as_py() or "").lstrip("-")[:1].isdigit():
-        return None
     if kind >= Kind.INT and decimal == "." and not thousands:
         numbers = _numbers(cells, kind)
         if numbers is not None and not (kind is Kind.FLOAT and pc.any(pc.is_nan(numbers)).as_py()):
             return numbers
-    if len(cells) > 64 and parse(cells[:64], kind, decimal, thousands) is None:
+    if len(cells) > _FEW and parse(cells[:_FEW], kind, decimal, thousands) is None:
         return None
     cells = present(cells)
     if kind is Kind.EMPTY:
@@ -103,9 +114,39 @@ def parse(cells: pa.Array, kind: Kind, decimal: str = ".", thousands: str | None
     return _numbers(_without_marks(cells, decimal, thousands), kind)
 
 
+def least_kind(cells: pa.Array, decimal: str = ".", thousands: str | None = None) -> Kind:
+    """No earlier kind fits the first cell, so none needs to be tried."""
+    cell = (cells[0].as_py() or "").strip() if len(cells) else ""
+    if cell in _MISSING:
+        return Kind.EMPTY
+    if len(cell) <= len("false") and cell.lower() in ("true", "false"):
+        return Kind.BOOL
+    if _WORD.match(cell) and not _INFINITE.fullmatch(cell):
+        return Kind.TEXT
+    return Kind.FLOAT if decimal in cell and decimal != thousands else Kind.INT
+
+
+def parse_columns(
+    columns: Mapping[str, pa.Array], least: Mapping[str, Kind], decimal: str, thousands: str | None
+) -> dict[str, tuple[Kind, pa.Array]]:
+    """Each column as the first kind that fits it, from its `least` on."""
+    found: dict[str, tuple[Kind, pa.Array]] = {}
+    for kind in Kind:
+        as_kind = functools.partial(parse, kind=kind, decimal=decimal, thousands=thousands)
+        likely = [name for name in columns if least[name] is kind]
+        cells = [columns[name] for name in likely]
+        results = dict(zip(likely, cells if kind is Kind.TEXT else in_bulk(as_kind, cells), strict=True))
+        # Whether +4930 is a number depends on the rest of its column, so one that has failed before goes alone.
+        results |= {name: as_kind(columns[name]) for name in columns if least[name] < kind and name not in found}
+        found |= {name: (kind, values) for name, values in results.items() if values is not None}
+    return found
+
+
 def number_with_comma(cells: pa.Array) -> str | None:
     """A cell such as 1,5 or 1,234, if all the cells could be numbers and one has a comma."""
-    for part in (cells[:64], cells):
+    if least_kind(cells) is Kind.TEXT or b"," not in bytes(cells.buffers()[2] or b""):
+        return None
+    for part in (cells[:_FEW], cells):
         part = present(part).drop_null()
         if not pc.all(pc.match_substring_regex(part, _WITH_COMMAS), min_count=0).as_py():
             return None

@@ -105,4 +105,6 @@ class DataFile:
         with self.open() as file:
             if isinstance(file, RemoteFile) and self.remote is not None:
                 return file.fetch(0, self.remote.size if size is None else size)
-            return file.read(size) if size is not None else file.read() if self.seeks else read_whole(file, self)
+            if size is not None:
+                return file.read(size)
+            return file.read() if self.seeks else read_whole(file, self)

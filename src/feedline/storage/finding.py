@@ -32,10 +32,8 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
     from fsspec.utils import glob_translate
 
     pattern = os.path.normpath(pattern or ".")
-    regex, folder = (
-        re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern))),
-        "" if pattern == "." else f"{pattern}/",
-    )
+    regex = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+    folder = "" if pattern == "." else f"{pattern}/"
     return [
         name
         for name in names

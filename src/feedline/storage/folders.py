@@ -19,10 +19,8 @@ def subfolders(folder: str | os.PathLike[str]) -> list[str]:
 
 def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, list[str]]]:
     status = os.stat(folder)
-    if (
-        status.st_dev,
-        status.st_ino,
-    ) in above:  # A link to a folder above would repeat its files without end.
+    identity = status.st_dev, status.st_ino
+    if identity in above:  # A link to a folder above would repeat its files without end.
         return
     files: list[str] = []
     folders: list[str] = []
@@ -32,7 +30,7 @@ def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str,
                 (folders if entry.is_dir() else files).append(entry.name)
     yield folder, sorted(files)
     for name in folders:
-        yield from _walk(os.path.join(folder, name), above | {(status.st_dev, status.st_ino)})
+        yield from _walk(os.path.join(folder, name), above | {identity})
 
 
 def files_under(folder: str) -> Iterator[str]:

@@ -61,13 +61,12 @@ def retrying(attempt: Callable[[], T], url: str, progress: Callable[[], int] = i
         except (ImportError, TypeError, ValueError):
             raise
         except Exception as error:  # Every client has its own errors for a connection that breaks.
-            reason, asked = (
-                redact(f"{type(error).__name__}: {error}".removeprefix("_Passing: ")),
-                getattr(error, "pause", 0),
-            )
+            reason = redact(f"{type(error).__name__}: {error}".removeprefix("_Passing: "))
+            asked = getattr(error, "pause", 0)
         if "Credentials" in reason.partition(":")[0]:
             raise PermissionError(f"Cannot read {redact(url)}: {reason}")
-        failures, reached = 1 if progress() > reached else failures + 1, progress()
+        failures = 1 if progress() > reached else failures + 1
+        reached = progress()
         if failures >= ATTEMPTS:
             raise ConnectionError(f"Cannot read {redact(url)}, after {ATTEMPTS} attempts: {reason}")
         log.warning("Reading %s failed (%s). Trying again.", redact(url), reason)
@@ -130,8 +129,9 @@ class Remote:
             with _get(url, options, 0, 1) as response:
                 ranged = response.status_code != 200
                 total = response.headers.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
-                counted = sum(map(len, _body(response))) if ranged or not total else 0
-                return cls(url, int(total) if total.isdigit() else 0 if ranged else counted, _tag(response), options)
+                counted = sum(map(len, _body(response))) if ranged or not total else 0  # It frees the connection too.
+                unstated = 0 if ranged else counted
+                return cls(url, int(total) if total.isdigit() else unstated, _tag(response), options)
 
         return retrying(attempt, url)
 

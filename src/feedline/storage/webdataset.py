@@ -8,7 +8,7 @@ import posixpath
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from feedline.storage.types import array_of
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 1000
 _MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_FEATURES = dict.fromkeys(IMAGES, "Image") | dict.fromkeys(AUDIO, "Audio")
 _DECODERS: dict[str, Any] = {
     "json": json.loads,
     "npy": lambda data: np.load(io.BytesIO(data), allow_pickle=False).tolist(),
@@ -47,10 +48,19 @@ class _Forward:
             pass
 
 
-def _samples(file: DataFile, start: int) -> Iterator[tuple[int, str, dict[str, bytes]]]:
-    """Where each sample starts, its key, and its files by extension."""
+class _Sample(NamedTuple):
+    start: int
+    key: str
+    files: dict[str, bytes]  # By extension.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.files.values()))
+
+
+def _samples(file: DataFile, start: int) -> Iterator[_Sample]:
     with file.open(start) as stream:
-        source, sample = _Forward(stream), (start, "", dict[str, bytes]())
+        source, sample = _Forward(stream), _Sample(start, "", {})
         try:
             archive = tarfile.TarFile(fileobj=source)  # type: ignore[arg-type]
             while (member := archive.next()) is not None:
@@ -59,18 +69,20 @@ def _samples(file: DataFile, start: int) -> Iterator[tuple[int, str, dict[str, b
                 stem, _, extension = name.partition(".")
                 if not member.isfile() or not extension or is_litter(name) or "__MACOSX" in folder:
                     continue
-                if (key := posixpath.join(folder, stem)) != sample[1]:
-                    yield from [sample] if sample[2] else ()
-                    sample = start + member.offset, key, {}
-                if extension.lower() in sample[2]:
+                if (key := posixpath.join(folder, stem)) != sample.key:
+                    if sample.files:
+                        yield sample
+                    sample = _Sample(start + member.offset, key, {})
+                if extension.lower() in sample.files:
                     raise ValueError(f"{file} has {member.name} twice in a row.")
-                check_size(member.size + sum(map(len, sample[2].values())), f"The sample {key} of {file}")
-                sample[2][extension.lower()] = source.read(member.size)
+                check_size(member.size + sample.nbytes, f"The sample {key} of {file}")
+                sample.files[extension.lower()] = source.read(member.size)
         except tarfile.TarError as error:
             raise ValueError(f"{file} is cut short or is not a tar file: {error}") from None
         if source.last != bytes(tarfile.BLOCKSIZE):  # `tarfile` takes a damaged header for the end.
             raise ValueError(f"{file} is cut short or damaged at byte {start + source.tell()}.")
-        yield from [sample] if sample[2] else ()
+        if sample.files:
+            yield sample
 
 
 def _cell(data: bytes | None, path: str, media: bool, file: DataFile) -> Any:
@@ -82,14 +94,15 @@ def _cell(data: bytes | None, path: str, media: bool, file: DataFile) -> Any:
         raise ValueError(f"Cannot read {path} in {file}: {error}") from None
 
 
-def _table(samples: list[tuple[int, str, dict[str, bytes]]], file: DataFile) -> pa.Table:
+def _table(samples: list[_Sample], file: DataFile) -> pa.Table:
     columns, features = dict[str, Any](), dict[str, Any]()
     for name in dict.fromkeys(name for _, _, files in samples for name in files):
         extension = "." + name.rpartition(".")[2]
-        media = "Image" if extension in IMAGES else "Audio" if extension in AUDIO else None
+        media = _FEATURES.get(extension)
         cells = [_cell(files.get(name), f"{key}.{name}", bool(media), file) for _, key, files in samples]
         columns[name] = pa.array(cells, _MEDIA) if media else array_of(cells, f"column {name!r} of {file}")
-        features |= {name: {"_type": media}} if media else {}
+        if media:
+            features[name] = {"_type": media}
     columns |= {"__key__": [key for _, key, _ in samples], "__url__": [str(file)] * len(samples)}
     return pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
 
@@ -105,9 +118,9 @@ class WebDatasetReader:
         samples, size = [], 0
         for sample in _samples(file, start or 0):
             samples.append(sample)
-            size += sum(map(len, sample[2].values()))
+            size += sample.nbytes
             if size >= _BLOCK_BYTES or len(samples) >= _BLOCK_ROWS:
-                yield _table(samples, file), samples[0][0]
+                yield _table(samples, file), samples[0].start
                 samples, size = [], 0
         if samples:
-            yield _table(samples, file), samples[0][0]
+            yield _table(samples, file), samples[0].start

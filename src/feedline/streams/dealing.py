@@ -48,10 +48,8 @@ class Deal(Step):
         return f"batches of {self.dealing.size} dealt to {self.dealing.world} ranks"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        reader, turn = (
-            Reader(self.upstream, agreed(self.upstream, context), cursor),
-            self.dealing.size * self.dealing.world,
-        )
+        reader = Reader(self.upstream, agreed(self.upstream, context), cursor)
+        turn = self.dealing.size * self.dealing.world
         while count := reader.available():
             position, chunk = reader.position, reader.read(max(count // turn, 1) * turn)
             self.dealing.note(len(chunk))
