@@ -3,6 +3,7 @@
 import gc
 import io
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,6 +106,15 @@ def test_the_kernel_compiles_for_an_h100(tmp_path):
     """
     sizes = run_script(tmp_path, code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     assert [int(size) > 1000 for size in sizes.split()] == [True, True]
+
+
+def test_a_large_image_stays_within_cudas_grid(monkeypatch):
+    """The interpreter takes any grid. CUDA's has a long first axis and two short ones."""
+    kernel = mock.MagicMock()
+    monkeypatch.setattr(gpu, "_render", kernel)
+    gpu.render(None, None, None, False, torch.empty(2, 3, 4096, 4096, device="meta"))
+    (grid,) = kernel.__getitem__.call_args.args
+    assert all(blocks <= most for blocks, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False))
 
 
 def jpeg(image, orientation=1, **options):

@@ -15,13 +15,22 @@ from feedline.kernels import placing
 
 _BLOCK = 256
 _launching = threading.Lock()  # The first launch compiles, and the interpreter has global state.
-_ADDRESS, _PLANE_STRIDE, _FILLING, _ROWS_FIRST, _AXES, _AXIS, _WIDTH = (
-    tl.constexpr(getattr(placing, name))
-    for name in ("ADDRESS", "PLANE_STRIDE", "FILLING", "ROWS_FIRST", "AXES", "AXIS", "WIDTH")
-)
-_STRIDE, _SOURCE, _SIZE, _START, _STEP, _LOW, _HIGH = (
-    tl.constexpr(getattr(placing, name)) for name in ("STRIDE", "SOURCE", "SIZE", "START", "STEP", "LOW", "HIGH")
-)
+
+# The layout of `placing`'s rows. Triton reads only globals that are constexpr.
+_ADDRESS = tl.constexpr(placing.ADDRESS)
+_PLANE_STRIDE = tl.constexpr(placing.PLANE_STRIDE)
+_FILLING = tl.constexpr(placing.FILLING)
+_ROWS_FIRST = tl.constexpr(placing.ROWS_FIRST)
+_AXES = tl.constexpr(placing.AXES)
+_AXIS = tl.constexpr(placing.AXIS)
+_WIDTH = tl.constexpr(placing.WIDTH)
+_STRIDE = tl.constexpr(placing.STRIDE)
+_SOURCE = tl.constexpr(placing.SOURCE)
+_SIZE = tl.constexpr(placing.SIZE)
+_START = tl.constexpr(placing.START)
+_STEP = tl.constexpr(placing.STEP)
+_LOW = tl.constexpr(placing.LOW)
+_HIGH = tl.constexpr(placing.HIGH)
 
 
 @triton.jit
@@ -31,7 +40,8 @@ def _taps(axis: tl.tensor, place: tl.tensor, CUBIC: tl.constexpr) -> tuple:
     inside = (place >= tl.load(axis + _LOW)) & (place < tl.load(axis + _HIGH))
     pixel = tl.where(inside, tl.load(axis + _START) + tl.load(axis + _STEP) * place, 0)
     # In units of 1 / (2 * size) of a source pixel, so that the bounds are exact.
-    centre, reach = (2 * pixel + 1) * source, (4 if CUBIC else 2) * tl.maximum(source, size)
+    centre = (2 * pixel + 1) * source
+    reach = (4 if CUBIC else 2) * tl.maximum(source, size)
     first = tl.maximum(centre - reach + size, 0) // (2 * size)
     count = tl.minimum((centre + reach + size) // (2 * size), source) - first
     shrink = size.to(tl.float32) / tl.maximum(source, size).to(tl.float32)
@@ -68,14 +78,14 @@ def _render(
     FLOATS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    image = tl.program_id(0).to(tl.int64)
+    blocks = (height * width + BLOCK - 1) // BLOCK  # Of each image.
+    image = (tl.program_id(0) // blocks).to(tl.int64)
+    spot = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     row = table + image * _WIDTH
-    spot = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    # `near` is the axis that the first pass resizes, and `far` that of the second.
     rows_first = tl.load(row + _ROWS_FIRST)
-    near, far = (
-        row + _AXES + (1 - rows_first) * _AXIS,
-        row + _AXES + rows_first * _AXIS,
-    )  # Of the first pass, and the last.
+    near = row + _AXES + (1 - rows_first) * _AXIS
+    far = row + _AXES + rows_first * _AXIS
     near_place = tl.where(rows_first == 1, spot // width, spot % width)
     far_place = tl.where(rows_first == 1, spot % width, spot // width)
     near_inside, near_first, near_count, near_offset, near_shrink = _taps(near, near_place, CUBIC)
@@ -87,9 +97,11 @@ def _render(
 
     for channel in tl.static_range(CHANNELS):
         source = corner + channel * tl.load(row + _PLANE_STRIDE)
-        total, weights, j = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32), far_most * 0
+        total, weights = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        j = far_most * 0  # A zero of the bound's type.
         while j < far_most:
-            line, line_weights, k = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32), near_most * 0
+            line, line_weights = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+            k = near_most * 0
             while k < near_most:
                 used = inside & (j < far_count) & (k < near_count)
                 weight = tl.where(used, _weight((near_offset + k) * near_shrink, CUBIC), 0.0)
@@ -104,7 +116,8 @@ def _render(
         value = tl.where(inside, _to_byte(total, weights), tl.load(fills + 3 * tl.load(row + _FILLING) + channel))
         if FLOATS:
             own = tone + 3 * channel
-            value = (value / tl.load(own) - tl.load(own + 1)) / tl.load(own + 2)
+            scale, mean, std = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+            value = (value / scale - mean) / std
         target = out + (image * CHANNELS + channel) * height * width + spot
         tl.store(target, value.to(out.dtype.element_ty), mask=spot < height * width)
 
@@ -112,6 +125,7 @@ def _render(
 def render(table: torch.Tensor, fills: torch.Tensor, tone: torch.Tensor, cubic: bool, out: torch.Tensor) -> None:
     """`table` is from `placing.place`, and `fills` has three values for each step. `out` is bytes or floats, NCHW."""
     count, channels, height, width = out.shape
-    grid = count, triton.cdiv(height * width, _BLOCK)
+    # One axis, since CUDA ends the others at 65,535 blocks, which is less than an image of 4096x4096.
+    grid = (count * triton.cdiv(height * width, _BLOCK),)
     with _launching:
         _render[grid](table, fills, tone, out, height, width, channels, cubic, out.is_floating_point(), _BLOCK)
