@@ -16,17 +16,15 @@ _F = np.float32
 
 @helper
 def grey(image: Image) -> Image:
+    """The luma of ITU-R 601, with weights in 16-bit fixed point."""
     planes, height, width = image.shape
     if planes == 1:
         return image
     result = blank(np.int64(1), height, width)
     for y in range(height):
-        source, target = row_address(image, np.int64(0), y), bytes_at(row_address(result, np.int64(0), y))
-        r, g, b = (
-            bytes_at(source),
-            bytes_at(source + image.strides[0]),
-            bytes_at(source + 2 * image.strides[0]),
-        )
+        source, gap = row_address(image, np.int64(0), y), image.strides[0]
+        r, g, b = bytes_at(source), bytes_at(source + gap), bytes_at(source + 2 * gap)
+        target = bytes_at(row_address(result, np.int64(0), y))
         for x in range(width):
             target[x] = np.uint32(r[x] * 19595 + g[x] * 38470 + b[x] * 7471 + 0x8000) >> 16
     return result
@@ -60,10 +58,8 @@ def _stretch(image: Image, base: np.float32, amount: np.float32) -> None:
 def _saturate(image: Image, luma: Image, amount: np.float32) -> None:
     for plane in range(len(image)):
         for y in range(image.shape[1]):
-            row, base = (
-                bytes_at(row_address(image, np.int64(plane), y)),
-                bytes_at(row_address(luma, np.int64(0), y)),
-            )
+            row = bytes_at(row_address(image, np.int64(plane), y))
+            base = bytes_at(row_address(luma, np.int64(0), y))
             for x in range(image.shape[2]):
                 row[x] = _mix(_F(base[x]), _F(row[x]), amount)
 

@@ -67,7 +67,8 @@ def _random_box(step: Any, key: np.uint64, height: int, width: int, erasing: boo
             h, w = w, h
         if (0 <= h < height and 0 <= w < width) if erasing else (0 < h <= height and 0 < w <= width):
             top = int(uniform(key, first + np.uint64(2)) * (height - h + 1))
-            return top, int(uniform(key, first + np.uint64(3)) * (width - w + 1)), h, w
+            left = int(uniform(key, first + np.uint64(3)) * (width - w + 1))
+            return top, left, h, w
     return 0, 0, -1, -1
 
 
@@ -93,7 +94,8 @@ def _jitter(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: 
         which = (waiting >> shift) & 15
         waiting = (waiting & ((1 << shift) - 1)) | (waiting >> (shift + 4) << shift)
         low, high = step.args[2 * which], step.args[2 * which + 1]
-        if not low == high == (0 if which == 3 else 1):
+        neutral = 0 if ops.BRIGHTNESS + which == ops.HUE else 1
+        if not low == high == neutral:
             amount = low + (high - low) * uniform(key, np.uint64(which))
             _push(moves, np.int64(ops.BRIGHTNESS + which), (0, 0, height, width), amount)
 
@@ -101,14 +103,16 @@ def _jitter(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: 
 @helper
 def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: int) -> tuple[int, int]:
     """Append the moves of one step. Returns the new size, which is not positive if the image is too small."""
-    op, args, h, w = step.op, step.args, step.height, step.width
+    op, args = step.op, step.args
+    h, w = step.height, step.width
+    erasing = op == ops.ERASE
     crop, pad, resize = np.int64(ops.CROP), np.int64(ops.PAD), np.int64(ops.RESIZE)
     if op == ops.RESIZE:
         h, w = _resized(step, height, width)
         if (h, w) != (height, width):
             _push(moves, resize, (0, 0, h, w), 0.0)
     elif op == ops.RESIZED_CROP:
-        box = _random_box(step, key, height, width, op == ops.ERASE)
+        box = _random_box(step, key, height, width, erasing)
         _push(moves, crop, box if box[2] > 0 else _central_box(step, height, width), 0.0)
         _push(moves, resize, (0, 0, h, w), 0.0)
     elif op == ops.CENTER_CROP:
@@ -125,7 +129,8 @@ def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, w
             height, width = height + 2 * top, width + 2 * left
             _push(moves, pad, (-top, -left, height, width), 0.0)
         top = int(uniform(key, np.uint64(0)) * (height - h + 1))
-        _push(moves, crop, (top, int(uniform(key, np.uint64(1)) * (width - w + 1)), h, w), 0.0)
+        left = int(uniform(key, np.uint64(1)) * (width - w + 1))
+        _push(moves, crop, (top, left, h, w), 0.0)
     elif op == ops.PAD:
         for side in range(4):
             if not abs(args[side]) < _SIDE_LIMIT:  # Or is NaN.
@@ -142,11 +147,11 @@ def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, w
         h, w = height, width
         if op == ops.JITTER:
             _jitter(step, key, moves, h, w)
-        elif op == ops.ERASE:
-            box = _random_box(step, key, h, w, op == ops.ERASE)
+        elif erasing:
+            box = _random_box(step, key, h, w, erasing)
             if uniform(key, np.uint64(0)) < args[4] and box[2] >= 0:
                 _push(moves, op, box, 0.0)
-        elif op == ops.GREY or uniform(key, np.uint64(0)) < args[0]:
+        elif op == ops.GREY or uniform(key, np.uint64(0)) < args[0]:  # The others are the flips.
             _push(moves, op, (0, 0, h, w), 0.0)
     return h, w
 
@@ -186,13 +191,13 @@ def source_window(moves: NDArray[Any], count: int, height: int, width: int) -> t
         top, left = moves[first].top, moves[first].left
         bottom, right = top + moves[first].height, left + moves[first].width
     elif count > first + 1 and moves[first].op == ops.RESIZE and moves[first + 1].op == ops.CROP:
-        crop, down, across = moves[first + 1], height / moves[first].height, width / moves[first].width
+        crop = moves[first + 1]
+        down, across = height / moves[first].height, width / moves[first].width
         reach = 3 * max(down, across, 1.0) + 2  # That of the widest filter.
-        top, bottom = max(int(crop.top * down - reach), 0), min(int((crop.top + crop.height) * down + reach), height)
-        left, right = (
-            max(int(crop.left * across - reach), 0),
-            min(int((crop.left + crop.width) * across + reach), width),
-        )
+        top = max(int(crop.top * down - reach), 0)
+        left = max(int(crop.left * across - reach), 0)
+        bottom = min(int((crop.top + crop.height) * down + reach), height)
+        right = min(int((crop.left + crop.width) * across + reach), width)
     return top, width - right if mirrored else left, bottom - top, right - left
 
 

@@ -29,13 +29,8 @@ _read = types.ExternalFunction("read", _word(_int, _word, _word))
 _close = types.ExternalFunction("close", _int(_int))
 _statx = types.ExternalFunction("statx", _int(_int, _word, _int, _int, _word))
 _AT_FDCWD, _BASIC_STATS = -100, 0x7FF
-_INODE, _SIZE, _CTIME, _MTIME, _DEVICE = (
-    4,
-    5,
-    12,
-    14,
-    17,
-)  # 64-bit words of `struct statx`, on every processor.
+# 64-bit words of `struct statx`, on every processor.
+_INODE, _SIZE, _CTIME, _MTIME, _DEVICE = 4, 5, 12, 14, 17
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 
 

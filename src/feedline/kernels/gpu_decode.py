@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -23,32 +22,43 @@ _ON_HOST = -99999  # The library's number for no GPU.
 @functools.cache
 def _decoder(device: torch.device, hardware: bool) -> tuple[Any, threading.Lock]:
     kind = nvimgcodec.BackendKind
-    kinds = [kind.HW_GPU_ONLY] * hardware + [kind.HYBRID_CPU_GPU] if device.type == "cuda" else [kind.CPU_ONLY]
+    if device.type == "cuda":
+        index = device.index
+        kinds = [kind.HW_GPU_ONLY, kind.HYBRID_CPU_GPU] if hardware else [kind.HYBRID_CPU_GPU]
+    else:
+        index = _ON_HOST
+        kinds = [kind.CPU_ONLY]
     backends = [nvimgcodec.Backend(each, 1.0, nvimgcodec.LoadHintPolicy.FIXED) for each in kinds]
-    index = device.index if device.type == "cuda" else _ON_HOST
     return nvimgcodec.Decoder(index, backends=backends, options=":fancy_upsampling=1"), threading.Lock()
 
 
 def _parsed(data: np.ndarray) -> tuple[Any, int] | None:
-    """For a whole, baseline, grey or colour JPEG of a permitted size."""
+    """The code stream and EXIF orientation of a whole, baseline, grey or colour JPEG of a permitted size."""
     whole, orientation = whole_and_orientation(address_of(data), len(data))
-    with contextlib.suppress(RuntimeError):
-        stream = nvimgcodec.CodeStream(data) if whole else None
-        if stream is not None and stream.num_channels in (1, 3) and stream.height * stream.width <= most_pixels():
-            return stream, orientation
-    return None
+    if not whole:
+        return None
+    try:
+        stream = nvimgcodec.CodeStream(data)
+        usable = stream.num_channels in (1, 3) and stream.height * stream.width <= most_pixels()
+    except RuntimeError:
+        return None
+    return (stream, orientation) if usable else None
 
 
 def decode(files: Sequence[np.ndarray], device: torch.device, hardware: bool) -> list[tuple[torch.Tensor, int] | None]:
     """Each file as it is stored, in rows of RGB pixels, and its EXIF orientation. None leaves one to the CPU."""
-    parsed, (decoder, lock) = list(map(_parsed, files)), _decoder(device, hardware)
-    streams = [pair[0] for pair in parsed if pair is not None]
-    options = {"cuda_stream": torch.cuda.current_stream(device).cuda_stream} if device.type == "cuda" else {}
+    results: list[tuple[torch.Tensor, int] | None] = [None] * len(files)
+    parsed = {number: pair for number, data in enumerate(files) if (pair := _parsed(data)) is not None}
+    if not parsed:
+        return results
+    on_gpu = device.type == "cuda"
+    # On torch's stream, so that what torch does with the pixels comes after the decoding, and before they are freed.
+    options = {"cuda_stream": torch.cuda.current_stream(device).cuda_stream} if on_gpu else {}
+    params = nvimgcodec.DecodeParams(apply_exif_orientation=False)
+    decoder, lock = _decoder(device, hardware)
     with lock:
-        images = iter(decoder.decode(streams, params=nvimgcodec.DecodeParams(False), **options) if streams else ())
-    results: list[tuple[torch.Tensor, int] | None] = []
-    for pair in parsed:
-        image = pair and next(images)
-        pixels = image if image is None or device.type == "cuda" else np.asarray(image)
-        results.append(None if pair is None or pixels is None else (torch.as_tensor(pixels, device=device), pair[1]))
+        images = decoder.decode([stream for stream, _ in parsed.values()], params=params, **options)
+    for (number, (_, orientation)), image in zip(parsed.items(), images, strict=True):
+        if image is not None:
+            results[number] = torch.as_tensor(image if on_gpu else np.asarray(image), device=device), orientation
     return results

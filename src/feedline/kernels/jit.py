@@ -1,4 +1,7 @@
-"""The decorator that every kernel uses."""
+"""The decorators that every kernel uses.
+
+Numba compiles a function anew for each literal that it is called with. That is why callers write `np.int64(0)` for 0.
+"""
 
 from __future__ import annotations
 

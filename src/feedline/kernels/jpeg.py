@@ -19,21 +19,22 @@ from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import bytes_at, ints_at, words_at
 
 _word, _int = types.int64, types.int32
-_error_handler, _create, _destroy, _read_from, _read_header, _multiple_scans, _start, _crop, _skip, _read = (
-    bind("PIL._imaging", f"jpeg_{name}", signature)
-    for name, signature in {
-        "std_error": _word(_word),
-        "CreateDecompress": types.void(_word, _int, _word),
-        "destroy_decompress": types.void(_word),
-        "mem_src": types.void(_word, _word, _word),
-        "read_header": _int(_word, _int),
-        "has_multiple_scans": _int(_word),
-        "start_decompress": _int(_word),
-        "crop_scanline": types.void(_word, _word, _word),
-        "skip_scanlines": _int(_word, _int),
-        "read_scanlines": _int(_word, _word, _int),
-    }.items()
-)
+
+
+def _libjpeg(name: str, signature: Any) -> Any:
+    return bind("PIL._imaging", f"jpeg_{name}", signature)
+
+
+_error_handler = _libjpeg("std_error", _word(_word))
+_create = _libjpeg("CreateDecompress", types.void(_word, _int, _word))
+_destroy = _libjpeg("destroy_decompress", types.void(_word))
+_read_from = _libjpeg("mem_src", types.void(_word, _word, _word))
+_read_header = _libjpeg("read_header", _int(_word, _int))
+_multiple_scans = _libjpeg("has_multiple_scans", _int(_word))
+_start = _libjpeg("start_decompress", _int(_word))
+_crop = _libjpeg("crop_scanline", types.void(_word, _word, _word))
+_skip = _libjpeg("skip_scanlines", _int(_word, _int))
+_read = _libjpeg("read_scanlines", _int(_word, _word, _int))
 _find_byte = types.ExternalFunction("memchr", _word(_word, _int, _word))
 
 # The version and struct size of the two interfaces that libjpeg-turbo is built with. It checks both itself.
@@ -42,8 +43,10 @@ AVAILABLE = INTERFACE is not None and _crop is not None and int((features.versio
 
 _CLIENT_DATA, _WIDTH, _HEIGHT, _COMPONENTS = 24, 48, 52, 56  # In `jpeg_decompress_struct`, the same in both.
 _HANDLER, _JUMP, _ARGUMENTS, _STATE_BYTES = 1024, 1280, 1792, 2048  # Where the rest of our state follows it.
-_APP1, _SCAN, _END, _EXIF = 0xE1, 0xDA, 0xD9, int.from_bytes(b"Exif")
-_DECLINED, _DECODED = -1, 0
+_APP1, _SCAN, _END = 0xE1, 0xDA, 0xD9  # Markers.
+_EXIF = int.from_bytes(b"Exif")
+_ORIENTATION_TAG, _LONG_TYPE = 0x112, 4  # In an EXIF directory.
+_DECLINED, _DECODED = -1, 0  # A positive status is the room that the image needs and the buffer lacks.
 
 
 @helper
@@ -57,14 +60,15 @@ def _number(address: int, size: int, little: bool) -> int:
 @helper
 def _orientation(tiff: int, size: int) -> int:
     """From the first directory of an EXIF block."""
-    little, two, four = bytes_at(tiff)[0] == ord("I"), np.int64(2), np.int64(4)
+    little = bytes_at(tiff)[0] == ord("I")
+    two, four = np.int64(2), np.int64(4)
     directory = _number(tiff + 4, four, little)
     if directory + 2 > size:
         return 1
     for entry in range(min(_number(tiff + directory, two, little), (size - directory - 2) // 12)):
         field = tiff + directory + 2 + 12 * entry
-        if _number(field, two, little) == 0x112:
-            value = _number(field + 8, four if _number(field + 2, two, little) == 4 else two, little)
+        if _number(field, two, little) == _ORIENTATION_TAG:
+            value = _number(field + 8, four if _number(field + 2, two, little) == _LONG_TYPE else two, little)
             return value if 1 <= value <= 8 else 1
     return 1
 
@@ -86,7 +90,10 @@ def _next_marker(file: int, place: int, size: int) -> int:
 @helper
 def _survey(file: int, size: int) -> tuple[int, int]:
     """The orientation, and the marker after the first scan. Stopping early must not miss that a file is cut short."""
-    data, place, orientation, little, two = bytes_at(file), 2, 0, np.bool_(False), np.int64(2)
+    data = bytes_at(file)
+    little, two = np.bool_(False), np.int64(2)
+    place = 2
+    orientation = 0
     if size < 4 or data[0] != 0xFF or data[1] != 0xD8:
         return 0, 0
     while place + 4 <= size and data[place] == 0xFF:
@@ -134,16 +141,22 @@ def _decode_window(
 ) -> tuple[int, int]:
     """`view` has the upright size, and `window` is upright too. Returns the status and the bytes needed."""
     top, left, rows, columns = window
-    transposed, up, back = orientation >= 5, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
-    top, left = view.height - top - rows if up else top, view.width - left - columns if back else left
+    transposed = orientation >= 5
+    up, back = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    if up:
+        top = view.height - top - rows
+    if back:
+        left = view.width - left - columns
     width = view.height if transposed else view.width
     if transposed:
         top, left, rows, columns = left, top, columns, rows
     # Colour is interpolated from the neighbours, and an unfinished progressive image is smoothed with them.
     margin = 48 if _multiple_scans(state) else 4
-    right, left = min(max(left + columns + margin, 16), width), max(min(left - margin, width - 16), 0)
+    right = min(max(left + columns + margin, 16), width)
+    left = max(min(left - margin, width - 16), 0)
     # An odd address, since the library writes aligned rows past the processor's cache, and we read them next.
-    target, stride = free | 1, ((right - left + 32) * view.planes + 63) // 64 * 64
+    target = free | 1
+    stride = ((right - left + 32) * view.planes + 63) // 64 * 64
     needed = rows * stride + 64
     if free + needed > end:
         return needed, needed
@@ -171,11 +184,15 @@ def decode_jpegs(
     `options` are INTERFACE, whether to apply EXIF, and whether views with a stamp go to the cache and so must be
     whole. `draws` are the steps, the seed and the positions that the views will be rendered with.
     """
-    (interface, exif, caching), (steps, seed, positions) = options, draws
-    moves, state = new_moves(steps), np.int64(buffer.ctypes.data)
+    interface, exif, caching = options
+    steps, seed, positions = draws
+    moves = new_moves(steps)
+    state = np.int64(buffer.ctypes.data)
     free, end = state + _STATE_BYTES, state + len(buffer)
     for i in range(len(spans)):
-        file, size, view, status = spans[i, 0], spans[i, 1], views[i], _DECLINED
+        file, size = spans[i, 0], spans[i, 1]
+        view = views[i]
+        status = _DECLINED
         orientation, marker = _survey(file, size if file else 0)
         if marker == 0:
             continue

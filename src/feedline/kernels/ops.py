@@ -16,7 +16,7 @@ RESIZED_CROP = 3  # least and most share of the area, least and most aspect rati
 HFLIP = 4  # probability
 VFLIP = 5  # probability
 PAD = 6  # left, top, right, bottom
-GREY = 7
+GREY = 7  # channels of the result
 JITTER = 8  # least and most brightness, contrast, saturation and hue
 ERASE = 9  # least and most share of the area, least and most aspect ratio, probability
 
@@ -24,6 +24,8 @@ ERASE = 9  # least and most share of the area, least and most aspect ratio, prob
 CROP = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 11, 12, 13, 14
 MOVES_PER_STEP = 4
+
+RESIZES = (RESIZE, RESIZED_CROP)
 
 # A step's `method`: a resampling filter under Pillow's number for it, or a way to pad.
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING = range(6)

@@ -19,22 +19,23 @@ ADDRESS, PLANE_STRIDE, FILLING, ROWS_FIRST, AXES = range(5)
 STRIDE, SOURCE, SIZE, START, STEP, LOW, HIGH, AXIS = range(8)
 WIDTH = AXES + 2 * AXIS
 
-_RESIZES = (ops.RESIZE, ops.RESIZED_CROP)
-
 
 def fits(steps: Sequence[Any]) -> bool:
     """Whether a row can stand for these steps on any image: one resize at most, and no padding before it."""
-    resized, fills = False, set[Any]()
+    resized = False
+    fills: set[tuple[float, ...]] = set()  # A row has room for one.
     for step in steps:
-        if step.op in _RESIZES:
+        if step.op in ops.RESIZES:
             if resized or fills or step.method not in (ops.BILINEAR, ops.BICUBIC):
                 return False
             resized = True
         elif step.op in (ops.PAD, ops.CENTER_CROP) or (step.op == ops.RANDOM_CROP and any(step.args)):
-            fills.add(step.fill if step.method == ops.CONSTANT else None)
+            if step.method != ops.CONSTANT:
+                return False
+            fills.add(step.fill)
         elif step.op not in (ops.RANDOM_CROP, ops.HFLIP, ops.VFLIP):
             return False
-    return len(fills) < 2 and None not in fills
+    return len(fills) <= 1
 
 
 @kernel
@@ -49,24 +50,35 @@ def place(
         count = resolve(steps, view.steps_done, len(steps), key, view.height, view.width, moves)[0]
         if count < 0:
             return i
-        row[ADDRESS], row[PLANE_STRIDE], row[FILLING] = view.address, view.plane_stride * (view.planes > 1), 0
+        row[ADDRESS] = view.address
+        row[PLANE_STRIDE] = view.plane_stride if view.planes > 1 else 0  # One plane stands for every channel.
+        row[FILLING] = 0
         for across in range(2):
             axis = row[AXES + across * AXIS :]
             stride, length = (view.column_stride, view.width) if across else (view.row_stride, view.height)
-            source, size, start, step, low, high = length, length, 0, 1, 0, length
+            source = size = length
+            start, step = 0, 1
+            low, high = 0, length
             for move in moves[:count]:
                 offset, extent = (move.left, move.width) if across else (move.top, move.height)
                 if move.op == ops.RESIZE:  # What came before it only chose the source.
                     row[ADDRESS] += start * stride
-                    stride, source, size, start, step, low, high = stride * step, length, extent, 0, 1, 0, extent
+                    stride *= step
+                    source, size = length, extent
+                    start, step = 0, 1
+                    low, high = 0, extent
                 elif move.op == ops.CROP or move.op == ops.PAD:
-                    start, low, high = start + step * offset, max(low - offset, 0), min(high - offset, extent)
-                    row[FILLING] = move.step if move.op == ops.PAD else row[FILLING]
+                    start += step * offset
+                    low, high = max(low - offset, 0), min(high - offset, extent)
+                    if move.op == ops.PAD:
+                        row[FILLING] = move.step
                 elif move.op == (ops.HFLIP if across else ops.VFLIP):
-                    start, step, low, high = start + step * (length - 1), -step, length - high, length - low
+                    start, step = start + step * (length - 1), -step
+                    low, high = length - high, length - low
                 length = extent
             axis[STRIDE], axis[SOURCE], axis[SIZE], axis[START] = stride, source, size, start
             axis[STEP], axis[LOW], axis[HIGH] = step, low, high
         lost_rows = row[AXES + SOURCE] - row[AXES + SIZE]
-        row[ROWS_FIRST] = lost_rows > max(2 * (row[AXES + AXIS + SOURCE] - row[AXES + AXIS + SIZE]), 0)  # As `resize`.
+        lost_columns = row[AXES + AXIS + SOURCE] - row[AXES + AXIS + SIZE]
+        row[ROWS_FIRST] = lost_rows > max(2 * lost_columns, 0)  # As `resize` chooses.
     return -1

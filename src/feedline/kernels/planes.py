@@ -98,12 +98,14 @@ def pad(image: Image, step: Any, top: int, left: int, height: int, width: int) -
     column_stride = image.strides[2]
     for plane in range(planes):
         if constant:  # One long fill costs less than one for each short row.
-            whole, fill = bytes_at(row_address(result, np.int64(plane), np.int64(0))), np.uint8(step.fill[plane])
+            whole = bytes_at(row_address(result, np.int64(plane), np.int64(0)))
+            fill = np.uint8(step.fill[plane])
             for place in range(result.strides[0]):
                 whole[place] = fill
         for y in range(height):
             target = row_address(result, np.int64(plane), y)
-            to, inside = bytes_at(target), 0 <= top + y < rows
+            to = bytes_at(target)
+            inside = 0 <= top + y < rows
             if constant and not inside:
                 continue
             row = top + y if inside else _fold(top + y, rows, step.method)

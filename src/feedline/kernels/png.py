@@ -17,25 +17,23 @@ from feedline.kernels.memory import bytes_at, move_bytes
 
 _word = types.int64
 
-_new_inflater, _free_inflater, _inflate, _crc = (
-    bind("deflate._deflate", f"libdeflate_{name}", signature)
-    for name, signature in {
-        "alloc_decompressor": _word(),
-        "free_decompressor": types.void(_word),
-        "zlib_decompress": types.int32(_word, _word, _word, _word, _word, _word),
-        "crc32": types.uint32(types.uint32, _word, _word),
-    }.items()
-)
+
+def _libdeflate(name: str, signature: Any) -> Any:
+    return bind("deflate._deflate", f"libdeflate_{name}", signature)
+
+
+_new_inflater = _libdeflate("alloc_decompressor", _word())
+_free_inflater = _libdeflate("free_decompressor", types.void(_word))
+_inflate = _libdeflate("zlib_decompress", types.int32(_word, _word, _word, _word, _word, _word))
+_crc = _libdeflate("crc32", types.uint32(types.uint32, _word, _word))
 AVAILABLE = _inflate is not None
 
-_IHDR, _PLTE, _IDAT, _IEND, _EXIF, _TEXT, _ZTXT, _ITXT, _MAGIC, _LINE_ENDS, _RAW, _EXIF_KEY = (
-    int.from_bytes(name)
-    for name in (
-        *(b"IHDR", b"PLTE", b"IDAT", b"IEND", b"eXIf", b"tEXt", b"zTXt", b"iTXt"),
-        *(b"\x89PNG", b"\r\n\x1a\n", b"Raw ", b"exif"),
-    )
-)
-_PALETTE = 3
+_MAGIC, _LINE_ENDS = map(int.from_bytes, (b"\x89PNG", b"\r\n\x1a\n"))  # The two halves of the signature.
+_IHDR, _PLTE, _IDAT, _IEND, _EXIF = map(int.from_bytes, (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"eXIf"))
+_TEXT, _ZTXT, _ITXT = map(int.from_bytes, (b"tEXt", b"zTXt", b"iTXt"))
+_RAW, _EXIF_KEY = map(int.from_bytes, (b"Raw ", b"exif"))  # How the key of a text that holds EXIF starts.
+_SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4  # Row filters.
+_PALETTE = 3  # A colour type.
 _SAMPLES = (1, 0, 3, 1, 2, 0, 4)  # By colour type.
 _AFTER_HEADER = 33
 _BEST_RATIO = 1032  # Deflate cannot compress more.
@@ -56,11 +54,9 @@ def _header(file: int, size: int, most_pixels: int) -> tuple[int, int, int]:
     depth, colour = int(np.int64(fields[0])), int(np.int64(fields[1]))
     plain = depth == 8 and colour < len(_SAMPLES) and _SAMPLES[colour] and not (fields[2] | fields[3] | fields[4])
     sane = 0 < width < 2**30 and height < 2**30 and width * height <= min(most_pixels, size * _BEST_RATIO)
-    return (
-        (height if plain and sane and _u32(file + 8) == 13 and _u32(file + 12) == _IHDR else 0),
-        width,
-        colour,
-    )
+    if plain and sane and _u32(file + 8) == 13 and _u32(file + 12) == _IHDR:
+        return height, width, colour
+    return 0, 0, 0
 
 
 @helper
@@ -100,12 +96,12 @@ def _unfilter(data: int, height: int, length: int, samples: int) -> bool:
     for y in range(height):
         start = data + y * (length + 1) + 1
         row, above, method = bytes_at(start), bytes_at(start - length - 1), bytes_at(start)[-1]
-        if method > 4:
+        if method > _PAETH:
             return False
-        if method == 2:
+        if method == _UP:
             for x in range(length):
                 row[x] += above[x]
-        elif method == 4 and samples == 3:  # The filter of photographs. Three chains overlap in the processor.
+        elif method == _PAETH and samples == 3:  # The filter of photographs. Three chains overlap in the processor.
             r = g = b = corner_r = corner_g = corner_b = np.uint8(0)
             for x in range(0, length, 3):
                 above_r, above_g, above_b = above[x], above[x + 1], above[x + 2]
@@ -118,9 +114,9 @@ def _unfilter(data: int, height: int, length: int, samples: int) -> bool:
             for sample in range(samples):
                 left = corner = np.uint8(0)
                 for x in range(sample, length, samples):
-                    if method == 1:
+                    if method == _SUB:
                         left = np.uint8(row[x] + left)
-                    elif method == 3:
+                    elif method == _AVERAGE:
                         left = np.uint8(row[x] + ((left + above[x]) >> 1))
                     else:
                         left, corner = np.uint8(row[x] + _paeth(left, above[x], corner)), above[x]
@@ -156,7 +152,8 @@ def decode_pngs(
             continue
         samples = _SAMPLES[colour]
         stride = width * samples + 1
-        data, filtered = free + stride, height * stride
+        data = free + stride  # After a row of zeros, which the first row's filter reads.
+        filtered = height * stride
         spare = data + filtered  # Holds the compressed stream, and after that a palette image's colours.
         coloured = 3 * height * width if colour == _PALETTE else 0
         if spare + max(size, coloured) > end:
@@ -173,19 +170,12 @@ def decode_pngs(
         view.height, view.width, view.planes = height, width, 3 if colour & 2 else 1
         if colour == _PALETTE:
             _colour_in(spare, data, height, width, palette, colours)
-            view.address, view.plane_stride, view.row_stride, view.column_stride = (
-                spare,
-                height * width,
-                width,
-                1,
-            )
+            view.address = spare
+            view.plane_stride, view.row_stride, view.column_stride = height * width, width, 1
         else:  # The strides step over the filter bytes and the alpha channel.
-            view.address, view.plane_stride, view.row_stride, view.column_stride = (
-                data + 1,
-                1,
-                stride,
-                samples,
-            )
-        free, spans[i, 0] = spare + coloured, 0
+            view.address = data + 1
+            view.plane_stride, view.row_stride, view.column_stride = 1, stride, samples
+        free = spare + coloured
+        spans[i, 0] = 0
     _free_inflater(inflater)
     return len(spans), 0

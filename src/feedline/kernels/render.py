@@ -36,7 +36,8 @@ def _fetch_ahead(view: Any) -> None:
 @helper
 def _apply(image: Image, steps: NDArray[Any], moves: NDArray[Any], count: int) -> Image:
     """Make all moves but ERASE. The source is never written to."""
-    writable, number = False, 0
+    writable = False  # Whether `image` has become a copy of our own.
+    number = 0
     while number < count:
         move = moves[number]
         op, step = move.op, steps[move.step]
@@ -105,8 +106,10 @@ def render(
     """
     address, channels, out_height, out_width = out
     arena, limit, fixed = cache
-    floats, area = len(tone) > 0, out_height * out_width
-    moves, pending = new_moves(steps), 0
+    floats = len(tone) > 0
+    area = out_height * out_width
+    moves = new_moves(steps)
+    pending = 0
     for i in range(len(views)):
         view = views[i]
         if view.address == 0:
@@ -118,7 +121,8 @@ def render(
             (view.planes, view.height, view.width),
             (view.plane_stride, view.row_stride, view.column_stride),
         )
-        key, done = scramble(np.uint64(seed), np.uint64(positions[i])), view.steps_done
+        key = scramble(np.uint64(seed), np.uint64(positions[i]))
+        done = view.steps_done
         if view.stamp and limit:
             count, height, width = resolve(steps, done, fixed, key, view.height, view.width, moves)
             if count >= 0 and height * width <= _MOST_GROWTH * view.height * view.width:

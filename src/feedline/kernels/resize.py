@@ -18,6 +18,7 @@ from feedline.kernels.simd import LANES, TILE, WEIGHT_BITS, blend, transpose
 # One row per output pixel: its first source pixel, how many it blends, and their weights.
 Taps = NDArray[np.int32]
 _FIRST, _COUNT, _WEIGHTS = 0, 1, 2
+_SUPPORT = (0.0, 3.0, 1.0, 2.0, 0.5, 1.0)  # How far each filter reaches, by its number in `ops`.
 
 
 @helper
@@ -48,11 +49,9 @@ def _nearest_taps(source: int, size: int, start: int, count: int) -> Taps:
     centre = scale / 2
     for i in range(-start, count):
         if i >= 0:
-            taps[i, _FIRST], taps[i, _COUNT], taps[i, _WEIGHTS] = (
-                min(int(centre), source - 1),
-                1,
-                1 << WEIGHT_BITS,
-            )
+            taps[i, _FIRST] = min(int(centre), source - 1)
+            taps[i, _COUNT] = 1
+            taps[i, _WEIGHTS] = 1 << WEIGHT_BITS
         centre += scale  # Pillow sums too; a product would round differently.
     return taps
 
@@ -64,7 +63,7 @@ def _taps(method: int, source: int, size: int, start: int, count: int) -> Taps:
         return _nearest_taps(source, size, start, count)
     scale = source / size
     stretch = max(scale, 1.0)
-    reach = stretch * (0.0, 3.0, 1.0, 2.0, 0.5, 1.0)[method]
+    reach = stretch * _SUPPORT[method]
     most = 2 * math.ceil(reach) + 1
     taps = np.empty((count, _WEIGHTS + most), np.int32)
     weights = np.empty(most, np.float64)
@@ -94,7 +93,9 @@ def _span(taps: Taps) -> tuple[np.int64, np.int64]:
 def _horizontal(result: Image, image: Image, taps: Taps, scratch: Image) -> None:
     """`image` is just the columns that the taps reach, readable for TILE bytes. `result` has whole strips of rows."""
     planes, rows, columns = image.shape
-    width, reach, stride = len(taps), max(columns, TILE), result.strides[1]
+    width = len(taps)
+    reach = max(columns, TILE)
+    stride = result.strides[1]
     turned = np.int64(scratch.ctypes.data)  # A strip of the source, one line of LANES bytes for each column.
     blended = turned + reach * LANES  # The same strip at its new width.
     weights = np.int64(taps.ctypes.data) + 4 * _WEIGHTS
@@ -115,7 +116,8 @@ def _horizontal(result: Image, image: Image, taps: Taps, scratch: Image) -> None
 @helper
 def _vertical(result: Image, image: Image, taps: Taps) -> None:
     """`image` is just the rows that the taps reach, readable for LANES bytes."""
-    weights, reach = np.int64(taps.ctypes.data) + 4 * _WEIGHTS, max(image.shape[2], LANES)
+    weights = np.int64(taps.ctypes.data) + 4 * _WEIGHTS
+    reach = max(image.shape[2], LANES)
     for plane in range(len(image)):
         for y in range(len(taps)):
             target = row_address(result, np.int64(plane), y)
