@@ -46,7 +46,8 @@ class ImageArray(Transformed):
 
     def __init__(self, data: Any, transform: Any, destination: Destination | None = None) -> None:
         super().__init__(transform, "pil", 1 if data.ndim == 3 else 3, destination)
-        self.data, self.program = data, _sized(self.program, *data.shape[1:3])
+        self.data = data
+        self.program = _sized(self.program, *data.shape[1:3])
 
     def __len__(self) -> int:
         return self.data.shape[0]
@@ -58,17 +59,18 @@ class ImageArray(Transformed):
         return f"in image {index}"
 
     def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
-        there, done = self.destination, int(self.data.ndim == 3)  # Grey images have had their first step.
-        fits = there is not None and there.works_there and device.can_render(self.program, done)
-        if there is None or not fits or (images := there.copy_of(self.data)) is None:
+        there = self.destination
+        done = 1 if self.data.ndim == 3 else 0  # The first step only makes images grey, and these are.
+        if there is None or not there.works_there or not device.can_render(self.program, done):
             return None
-        return lambda indices, key: device.render(
-            self.program,
-            device.views_of_rows(images, indices, done),
-            key,
-            there.device,
-            lambda n: self._name(indices[n]),
-        )
+        if (images := there.copy_of(self.data)) is None:
+            return None
+
+        def take(indices: Indices, key: RandomKey) -> Batch:
+            views = device.views_of_rows(images, indices, done)
+            return device.render(self.program, views, key, there.device, self._namer(indices))
+
+        return take
 
     def _paint(self, canvas: Canvas, indices: Indices) -> None:
         # The view is not kept, since torch moves a tensor's memory when it shares it with a process.

@@ -24,7 +24,6 @@ from feedline.kernels.draw import resolve_one
 from feedline.kernels.render import render
 
 STAGING_BYTES = 1 << 20  # Files and pixels wait in groups of about this size, which stay in the processor's cache.
-_NO_CACHE = (0, 0, 0)
 
 
 def resolve(
@@ -73,21 +72,28 @@ class Canvas:
     """Fill `views` in any order, and paint each while its pixels are alive."""
 
     def __init__(self, program: Program, key: RandomKey, name: Callable[[int], str] | None = None) -> None:
-        self.program, self.records, self.name = program, program.records, name
+        self.program = program
+        self.records = program.records
+        self.name = name
         self.seed, self.positions = key.seed, key.array()
         self.views = np.zeros(len(self.positions), ops.VIEW)
-        self.cache = _NO_CACHE
+        self._cache = (0, 0, 0)  # As `render` takes it. With a limit of 0, nothing is kept.
         self.odd: dict[int, NDArray[Any]] = {}  # Results whose size is not that of the first.
         self._open((0, 0) if program.size is None else program.size)
+
+    def keep_in(self, arena: int, limit: int, fixed: int) -> None:
+        """From now on, cache the images whose views have a stamp, as they are after the first `fixed` steps."""
+        self._cache = arena, limit, fixed
 
     def _open(self, size: tuple[int, int]) -> None:
         dtype = np.float32 if self.program.kind == "floats" else np.uint8
         self.out = buffers.empty((len(self.views), self.program.channels, *size), dtype)
 
     def _render(self, start: int, stop: int, out: NDArray[Any]) -> int:
+        """Returns how many views stay pending, since their result has another size than `out` or a step refuses."""
         target = (buffers.address_of(out), *out.shape[1:])
         views, positions = self.views[start:stop], self.positions[start:stop]
-        arguments = views, positions, self.seed, self.records, self.program.tone, target, self.cache
+        arguments = views, positions, self.seed, self.records, self.program.tone, target, self._cache
         return timing.stage("transforming images", render, *arguments)
 
     def _locate(self, error: Exception, number: int) -> Exception:
@@ -99,14 +105,14 @@ class Canvas:
             return
         for number in (start + np.flatnonzero(self.views["address"][start:stop])).tolist():
             view = self.views[number]
-            if not view["address"]:
+            if not view["address"]:  # An earlier turn of this loop has rendered it.
                 continue
             try:
                 position, done = int(self.positions[number]), int(view["steps_done"])
                 _, *size = resolve(self.records, self.seed, position, int(view["height"]), int(view["width"]), done)
             except ValueError as error:
                 raise self._locate(error, number) from None
-            if self.out.size == 0:
+            if self.out.size == 0:  # The steps fix no size, so the first image does.
                 self._open((size[0], size[1]))
                 if not self._render(number, stop, self.out[number:]):
                     return
@@ -115,50 +121,67 @@ class Canvas:
                 self._render(number, number + 1, out)
                 self.odd[number] = out[0]
 
+    def _fields(self) -> NDArray[np.int64]:
+        """`views` as plain numbers, which are quicker to set. A row starts with address, shape and strides."""
+        return self.views.view(np.int64).reshape(len(self.views), -1)
+
     def paint_pixels(self, number: int, pixels: Pixels) -> None:
         place = (buffers.address_of(pixels), *pixels.shape, *pixels.strides)
-        self.views.view(np.int64).reshape(len(self.views), -1)[number, : len(place)] = place
+        self._fields()[number, : len(place)] = place
         self.paint(number, number + 1)
 
     def paint_rows(self, images: NDArray[np.uint8], indices: NDArray[np.int64]) -> None:
         """Render the whole batch from `images[indices]`, where they lie. The indices must be in range."""
         place = (buffers.address_of(images), *images.shape[1:], *images.strides[1:])
-        fields = self.views.view(np.int64).reshape(len(self.views), -1)
+        fields = self._fields()
         fields[:, : len(place)] = place
         fields[:, 0] += indices * images.strides[0]
         self.paint(0, len(indices))
 
+    def _decode_jpegs(
+        self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
+    ) -> tuple[int, int]:
+        _, limit, _ = self._cache
+        options = jpeg.INTERFACE, exif, bool(limit)
+        draws = self.records, self.seed, self.positions[start:]
+        return jpeg.decode_jpegs(spans, staging, self.views[start:], most_pixels(), options, draws)
+
+    def _decode_pngs(
+        self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
+    ) -> tuple[int, int]:
+        return png.decode_pngs(spans, staging, self.views[start:], most_pixels())
+
+    def _paint_by_kernel(self, decode: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
+        """Paint the files that this decoder takes, a staging buffer at a time, and clear their addresses."""
+        first, size = 0, STAGING_BYTES
+        while first < len(spans):
+            staging = buffers.empty((size,), np.uint8)
+            count, needed = timing.stage("decoding", decode, start + first, spans[first:], staging, exif)
+            self.paint(start + first, start + first + count)
+            first += count
+            size = max(needed, STAGING_BYTES)
+            del staging  # So that the next turn leases the same slot.
+
+    def _paint_by_pillow(self, number: int, data: bytes, exif: bool) -> None:
+        try:
+            pixels = to_pixels(timing.stage("decoding", open_image, data, exif))
+        except Exception as error:
+            raise self._locate(error, number)
+        self.paint_pixels(number, pixels)
+
     def paint_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
         """Decode and render files in a row. `spans` has the address and size of each, and is used up."""
-
-        def jpegs(first: int, staging: NDArray[np.uint8]) -> tuple[int, int]:
-            options = jpeg.INTERFACE, exif, bool(self.cache[1])
-            draws = self.records, self.seed, self.positions[start + first :]
-            return jpeg.decode_jpegs(spans[first:], staging, self.views[start + first :], most_pixels(), options, draws)
-
-        def pngs(first: int, staging: NDArray[np.uint8]) -> tuple[int, int]:
-            return png.decode_pngs(spans[first:], staging, self.views[start + first :], most_pixels())
-
-        decoders = [decoder for decoder, usable in ((jpegs, jpeg.AVAILABLE), (pngs, png.AVAILABLE)) if usable]
-        is_png = spans[0, 1] and ctypes.string_at(int(spans[0, 0]), 1) == b"\x89"
-        for decoder in reversed(decoders) if is_png else decoders:
-            first, size = 0, STAGING_BYTES
-            while first < len(spans):
-                staging = buffers.empty((size,), np.uint8)
-                count, needed = timing.stage("decoding", decoder, first, staging)
-                self.paint(start + first, start + first + count)
-                first, size = first + count, max(needed, STAGING_BYTES)
-                del staging
-            if not spans[:, 0].any():
-                return
+        decoders = [(self._decode_jpegs, jpeg.AVAILABLE), (self._decode_pngs, png.AVAILABLE)]
+        address, size = spans[0].tolist()
+        if size and ctypes.string_at(address, 1) == b"\x89":  # A PNG, and so most likely are the others.
+            decoders.reverse()
+        for decode, available in decoders:
+            if available:
+                self._paint_by_kernel(decode, start, spans, exif)
+                if not spans[:, 0].any():
+                    return
         for number in np.flatnonzero(spans[:, 0]).tolist():
-            try:
-                pixels = to_pixels(
-                    timing.stage("decoding", open_image, ctypes.string_at(*spans[number].tolist()), exif)
-                )
-            except Exception as error:
-                raise self._locate(error, start + number)
-            self.paint_pixels(start + number, pixels)
+            self._paint_by_pillow(start + number, ctypes.string_at(*spans[number].tolist()), exif)
 
     def finish(self) -> Batch:
         if self.odd or self.program.kind == "pil":

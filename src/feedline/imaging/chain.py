@@ -16,7 +16,7 @@ from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.steps import Steps, read, with_fresh_draws
 from feedline.kernels.decode import Pixels
 
-_ALONE = RandomKey(0, np.zeros(1, np.int64))
+_ALONE = RandomKey(0, np.zeros(1, np.int64))  # For one image, whose draws come from `with_fresh_draws`.
 
 
 def _form(image: Any) -> tuple[Kind, int] | None:
@@ -41,8 +41,10 @@ def stack_untoned(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tup
     forms = set(map(_form, images))
     if len(forms) > 1 or (form := forms.pop()) is None:
         return None
-    program, pixels = fuse(chain, *form), [_pixels(image, form[1]) for image in images]
-    whole = program.length == len(chain) and program.kind == "floats" and program.channels == form[1]
+    kind, channels = form
+    program = fuse(chain, kind, channels)
+    pixels = [_pixels(image, channels) for image in images]
+    whole = program.length == len(chain) and program.kind == "floats" and program.channels == channels
     if not whole or len({each.shape for each in pixels}) > 1:
         return None
     return np.stack(pixels, out=buffers.empty((len(pixels), *pixels[0].shape), np.uint8)), program.tone
@@ -61,9 +63,10 @@ def run_chain(transforms: Sequence[Any], image: Any, chain: tuple[Steps | None, 
     done = 0
     while done < len(chain):
         if chain[done] is not None and (form := _form(image)) is not None:
-            program = fuse(chain[done:], *form)
+            kind, channels = form
+            program = fuse(chain[done:], kind, channels)
             if not program.only_moves_pixels:
-                image = run_program(program, _pixels(image, form[1]))
+                image = run_program(program, _pixels(image, channels))
                 done += program.length
                 continue
         image = transforms[done](image)

@@ -19,7 +19,7 @@ from feedline.core.batch import Batch, Column, Indices
 from feedline.core.destination import Destination, Untoned
 from feedline.core.errors import locate, missing_extra
 from feedline.core.keys import RandomKey
-from feedline.imaging.canvas import Canvas, resolve
+from feedline.imaging.canvas import resolve
 from feedline.imaging.program import Program
 from feedline.kernels import ops, placing
 
@@ -65,30 +65,47 @@ def can_render(program: Program, done: int) -> bool:
     return program.kind != "pil" and program.size is not None and placing.fits(program.steps[done:])
 
 
+def _refuse(program: Program, view: Any, seed: int, position: int) -> None:
+    """Raise the error that the CPU gives for an image that a step cannot take."""
+    resolve(program.records, seed, position, int(view["height"]), int(view["width"]), int(view["steps_done"]))
+
+
+def _tone_and_fills(program: Program, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both in one copy. The kernel loads a fill even where nothing is padded, so there is always a spare one."""
+    tone = np.resize(program.tone, (3, 3))
+    both = np.concatenate([tone, program.records["fill"], np.zeros((1, 3))], dtype=np.float32)
+    sent = torch.from_numpy(both).to(device)
+    return sent[: len(tone)], sent[len(tone) :]
+
+
 def render(program: Program, views: Views, key: RandomKey, device: torch.device, name: Callable[[int], str]) -> Batch:
-    """The views must be of the device's memory."""
+    """The views must be of the device's memory, and whatever owns that must live until this returns."""
     assert program.size is not None
-    table, positions = np.empty((len(views), placing.WIDTH), np.int64), key.array()
+    positions = key.array()
+    table = np.empty((len(views), placing.WIDTH), np.int64)
     if (bad := placing.place(views, positions, key.seed, program.records, table)) >= 0:
         try:
-            sizes = (int(views[bad][field]) for field in ("height", "width", "steps_done"))
-            resolve(program.records, key.seed, int(positions[bad]), *sizes)
+            _refuse(program, views[bad], key.seed, int(positions[bad]))
         except ValueError as error:
             raise locate(error, name(bad)) from None
-    floats, steps = program.kind == "floats", program.steps[views["steps_done"].min() :]
-    cubic = any(step.op in (ops.RESIZE, ops.RESIZED_CROP) and step.method == ops.BICUBIC for step in steps)
-    constants = np.concatenate([np.resize(program.tone, (3, 3)), program.records["fill"], [[0] * 3]], dtype=np.float32)
-    tone, fills = torch.from_numpy(constants).to(device).split([3, len(constants) - 3])
-    shape = len(views), program.channels, *program.size
-    out = torch.empty(shape, dtype=torch.float32 if floats else torch.uint8, device=device)
+    steps = program.steps[views["steps_done"].min() :]
+    cubic = any(step.op in ops.RESIZES and step.method == ops.BICUBIC for step in steps)
+    tone, fills = _tone_and_fills(program, device)
+    dtype = torch.float32 if program.kind == "floats" else torch.uint8
+    out = torch.empty((len(views), program.channels, *program.size), dtype=dtype, device=device)
     gpu_module("gpu").render(torch.from_numpy(table).to(device), fills, tone, cubic, out)
     return Column(out)
+
+
+def _view(offset: int, shape: Sequence[int], strides: Sequence[int], done: int) -> tuple[int, ...]:
+    """The fields of an `ops.VIEW` with no stamp. The address of its blob is still to be added to the `offset`."""
+    return offset, *shape, *strides, done, 0, 0
 
 
 def views_of_rows(images: torch.Tensor, indices: Indices, done: int) -> Views:
     """`images` is shaped (images, height, width) or (images, height, width, 3)."""
     planes = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)
-    views = np.full(len(indices), np.array((0, *planes.shape[1:], *planes.stride()[1:], done, 0, 0), ops.VIEW))
+    views = np.full(len(indices), np.array(_view(0, planes.shape[1:], planes.stride()[1:], done), ops.VIEW))
     views["address"] = planes.data_ptr() + indices * planes.stride(0)
     return views
 
@@ -97,7 +114,8 @@ class Shelf:
     """Decoded images in the device's memory, first come first served. The table stays on the host."""
 
     def __init__(self, destination: Destination, length: int) -> None:
-        self._destination, self._views = destination, np.zeros(length, ops.VIEW)
+        self._destination = destination
+        self._views = np.zeros(length, ops.VIEW)
         self.hits = self.misses = 0
         self._blobs: list[torch.Tensor] = []
         self._lock = threading.Lock()
@@ -107,9 +125,10 @@ class Shelf:
         """One that is not there, or has changed, has no address."""
         with self._lock:
             views = self._views[indices]
-            views["address"] *= views["stamp"] == stamps
+            views["address"][views["stamp"] != stamps] = 0
             found = int(np.count_nonzero(views["address"]))
-            self.hits, self.misses = self.hits + found, self.misses + len(views) - found
+            self.hits += found
+            self.misses += len(views) - found
         return views
 
     def keep(self, indices: Indices, stamps: Indices, views: Views, blob: torch.Tensor) -> None:
@@ -134,13 +153,13 @@ class _Files:
 
 
 def _upright(height: int, width: int, orientation: int) -> tuple[int, ...]:
-    """The view of rows of RGB pixels under an EXIF orientation, with an offset for its address."""
+    """The view of rows of RGB pixels under an EXIF orientation, as `jpeg._decode_window` makes it."""
     down, across = 3 * width, 3
     if orientation >= 5:
         height, width, down, across = width, height, across, down
     up, back = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
     corner = up * (height - 1) * down + back * (width - 1) * across
-    return corner, 3, height, width, 1, -down if up else down, -across if back else across, 0, 0, 0
+    return _view(corner, (3, height, width), (1, -down if up else down, -across if back else across), done=0)
 
 
 def _joined(parts: list[Any], views: list[tuple[int, ...]], device: torch.device) -> tuple[torch.Tensor, Views]:
@@ -149,8 +168,10 @@ def _joined(parts: list[Any], views: list[tuple[int, ...]], device: torch.device
         blob = torch.cat([part.reshape(-1) for part in parts])
     else:
         staged = buffers.empty((sum(part.size for part in parts),), np.uint8)
-        blob = torch.from_numpy(np.concatenate([part.ravel() for part in parts], out=staged)).to(device, copy=True)
-    placed, sizes = np.array(views, ops.VIEW), np.array([np.prod(part.shape) for part in parts])
+        np.concatenate([part.ravel() for part in parts], out=staged)
+        blob = torch.from_numpy(staged).to(device, copy=True)  # It waits for the copy, so the lease may end.
+    placed = np.array(views, ops.VIEW)
+    sizes = np.array([np.prod(part.shape) for part in parts])
     placed["address"] += blob.data_ptr() + sizes.cumsum() - sizes
     return blob, placed
 
@@ -162,6 +183,7 @@ class DeviceImages:
         self._images, self._destination, self._shelf = images, destination, shelf
         program = images.program
         self._done = len(program.steps) if shelf is None else program.fixed
+        # A cache holds images after their fixed steps, and the decoder cannot make those.
         self.decodes = bool(destination.share) and can_render(program, 0) and (shelf is None or not self._done)
 
     def _decode(self, indices: Indices, hardware: bool) -> tuple[Indices, list[Any], list[Any]]:
@@ -174,36 +196,49 @@ class DeviceImages:
         return np.flatnonzero([result is not None for result in results]), [pixels for pixels, _ in good], views
 
     def _on_host(self, indices: Indices, key: RandomKey) -> tuple[list[Any], list[Any]]:
-        program, pixels = as_bytes(self._images.program, self._done), []
-        token = buffers.current_pool.set(buffers.current_pool.get() if program.size else None)
-        try:  # A canvas is as large as its first image times its count, so images of unknown sizes go one by one.
-            for part in np.array_split(np.arange(len(indices)), 1 if program.size else len(indices)):
-                canvas = Canvas(program, key.select(part), lambda n, part=part: self._images._name(indices[part[n]]))  # type: ignore[misc]
-                self._images._paint(canvas, indices[part])
-                pixels += list(canvas.out)
-        finally:
-            buffers.current_pool.reset(token)
-        return pixels, [(0, *image.shape, *image.strides, self._done, 0, 0) for image in pixels]
+        """Their pixels after the CPU's steps, and their views."""
+        program = as_bytes(self._images.program, self._done)
+        if program.size:
+            pixels = list(self._images._canvas(program, indices, key).out)
+        else:
+            # A canvas is as large as its first image times its count, so images of unknown sizes go one by one,
+            # and not into slots of every size that the pool would keep.
+            singles = [slice(number, number + 1) for number in range(len(indices))]
+            token = buffers.current_pool.set(None)
+            try:
+                pixels = [self._images._canvas(program, indices[one], key.select(one)).out[0] for one in singles]
+            finally:
+                buffers.current_pool.reset(token)
+        return pixels, [_view(0, image.shape, image.strides, self._done) for image in pixels]
+
+    def _shares(self, indices: Indices) -> list[tuple[bool, NDArray[np.bool_]]]:
+        """For each of the device's decoders, whether it is the hardware one, and which images it gets."""
+        if not self.decodes:
+            return []
+        lots = indices * _GOLDEN % 1 / self._destination.share  # By the index alone, since the decoders' pixels differ.
+        hardware = lots < gpu_module("gpu_decode").HARDWARE_SHARE
+        return [(True, hardware), (False, ~hardware & (lots < 1))]
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
-        device, shelf, blobs = self._destination.device, self._shelf, []
-        stamps = self._images._stamps(indices) if shelf else np.zeros_like(indices)
-        views = shelf.look_up(indices, stamps) if shelf else np.zeros(len(indices), ops.VIEW)
+        device, shelf = self._destination.device, self._shelf
+        if shelf is None:
+            views = np.zeros(len(indices), ops.VIEW)
+        else:
+            stamps = self._images._stamps(indices)
+            views = shelf.look_up(indices, stamps)
+        blobs = []  # Views own nothing. Once the kernel is launched, the order of the stream keeps the memory safe.
 
         def add(places: Indices, parts: list[Any], their_views: list[Any]) -> None:
             blob, views[places] = _joined(parts, their_views, device)
             blobs.append(blob)
-            if shelf:
+            if shelf is not None:
                 shelf.keep(indices[places], stamps[places], views[places], blob)
 
-        if self.decodes:
-            lots = indices * _GOLDEN % 1 / self._destination.share
-            hardware = lots < gpu_module("gpu_decode").HARDWARE_SHARE
-            for engine, chosen in ((True, hardware), (False, ~hardware & (lots < 1))):
-                if len(places := np.flatnonzero(chosen & (views["address"] == 0))):
-                    decoded, *made = self._decode(indices[places], engine)
-                    if len(decoded):
-                        add(places[decoded], *made)
+        for hardware, chosen in self._shares(indices):
+            if len(places := np.flatnonzero(chosen & (views["address"] == 0))):
+                decoded, parts, their_views = self._decode(indices[places], hardware)
+                if len(decoded):
+                    add(places[decoded], parts, their_views)
         if len(places := np.flatnonzero(views["address"] == 0)):
             add(places, *self._on_host(indices[places], key.select(places)))
-        return render(self._images.program, views, key, device, lambda n: self._images._name(int(indices[n])))
+        return render(self._images.program, views, key, device, self._images._namer(indices))

@@ -24,10 +24,13 @@ from feedline.imaging.steps import flatten, read
 from feedline.kernels import files
 from feedline.storage.paths import PathList
 
+_PNG_COLOUR_TYPE = 25  # Its offset in the file.
+_IN_COLOUR = 2  # A bit of the colour type.
+
 
 def load_image(path: str, mode: str, exif: bool) -> Image.Image:
     """One file as a PIL image, with the pixels that a batch of `ImageFiles` starts from."""
-    images = ImageFiles(PathList([os.fspath(path)]), None, Planning(), channels=len(mode), exif=exif)
+    images = ImageFiles(PathList([os.fspath(path)]), None, Planning(), channels=1 if mode == "L" else 3, exif=exif)
     return images.take(np.zeros(1, np.int64), RandomKey(0, range(1))).rows()[0]
 
 
@@ -35,9 +38,9 @@ def all_grey(paths: PathList) -> bool:
     """Whether no file is in colour. One that cannot be read raises when it is loaded, not here."""
     for index in range(len(paths)):
         with contextlib.suppress(OSError, Image.DecompressionBombError), open(paths[index], "rb", 0) as file:
-            start = file.read(26)
-            if start.startswith(b"\x89PNG") and len(start) == 26:  # Ten times as fast as asking Pillow.
-                if start[25] & 2:
+            start = file.read(_PNG_COLOUR_TYPE + 1)
+            if start.startswith(b"\x89PNG") and len(start) > _PNG_COLOUR_TYPE:  # Ten times as fast as asking Pillow.
+                if start[_PNG_COLOUR_TYPE] & _IN_COLOUR:
                     return False
             elif Image.getmodebase(Image.open(file).mode) != "L":
                 return False
@@ -45,13 +48,15 @@ def all_grey(paths: PathList) -> bool:
 
 
 def paint_files(canvas: Canvas, paths: PathList, indices: Indices, start: int, stop: int, exif: bool) -> None:
-    staging, spans = buffers.empty((STAGING_BYTES,), np.uint8), np.empty((stop - start, 2), np.int64)
+    staging = buffers.empty((STAGING_BYTES,), np.uint8)
+    spans = np.empty((stop - start, 2), np.int64)
     while start < stop:
         wanted = paths.names, paths.starts, indices[start:stop], staging, spans
         count = timing.stage("reading files", files.read_files, *wanted) if files.NATIVE else 0
         if count == 0:  # The file is larger than the staging buffer, or Python has an error to raise.
-            data, count = np.frombuffer(Path(paths[int(indices[start])]).read_bytes(), np.uint8), 1
+            data = np.frombuffer(Path(paths[int(indices[start])]).read_bytes(), np.uint8)
             spans[0] = buffers.address_of(data), len(data)
+            count = 1
         canvas.paint_encoded(start, spans[:count], exif)
         start += count
 
@@ -90,7 +95,8 @@ class LoadedFiles:
     """`transform(loader(path))`, for a loader of the user's."""
 
     def __init__(self, paths: PathList, transform: Any, loader: Callable[[str], Any]) -> None:
-        self.paths, self.steps = paths, [loader, *flatten(transform)]
+        self.paths = paths
+        self.steps = [loader, *flatten(transform)]
         self.chain = tuple(map(read, self.steps))
         if any(self.chain):
             load_kernels()

@@ -39,12 +39,15 @@ class Transformed(ABC):
     origin: str  # How the pixels are got, for `explain`.
 
     def __init__(self, transform: Any, kind: Kind, channels: int, destination: Destination | None) -> None:
-        self.destination, transforms = destination, flatten(transform)
+        self.destination = destination
+        transforms = flatten(transform)
         chain = tuple(map(read, transforms))
+        # A source may hold colour where grey is wanted, so the program starts from RGB and has one transform more.
         opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
         self.program = fuse((opening, *chain), kind, 3)
         done = self.program.length - 1
-        self.fused, self.rest, self.rest_chain = names(transforms[:done]), transforms[done:], chain[done:]
+        self.fused = names(transforms[:done])
+        self.rest, self.rest_chain = transforms[done:], chain[done:]  # These are called image by image.
         load_kernels()
 
     @abstractmethod
@@ -66,14 +69,17 @@ class Transformed(ABC):
         erases = any(step.op == ops.ERASE for step in self.program.steps)  # It writes values that are not bytes.
         return self.destination is not None and self.program.kind == "floats" and not erases
 
+    def _way_there(self) -> str:
+        if self._there():
+            return "rendered on"
+        return "sent as bytes to" if self._tones_later else "sent as they are to"
+
     def traits(self) -> Traits:
         notes = [f"images, fused: {', '.join(filter(None, [self.origin, self.fused]))}"]
-        notes += [f"image by image: {names(self.rest)}"] if self.rest else []
-        if self.destination is not None and not self.rest:
-            where = (
-                "rendered on" if self._there() else "sent as bytes to" if self._tones_later else "sent as they are to"
-            )
-            notes.append(f"images are {where} {self.destination.device}")
+        if self.rest:
+            notes.append(f"image by image: {names(self.rest)}")
+        elif self.destination is not None:
+            notes.append(f"images are {self._way_there()} {self.destination.device}")
         user_code = (f"the transform {names(self.rest[:1])}",) if self.rest else ()
         return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
 
@@ -87,8 +93,12 @@ class Transformed(ABC):
             return device.Toned(self._canvas(device.as_bytes(self.program), indices, key).out, self.program.tone)
         return self._canvas(self.program, indices, key).finish()
 
+    def _namer(self, indices: Indices) -> Callable[[int], str]:
+        """`_name`, by an image's number in the batch."""
+        return lambda number: self._name(int(indices[number]))
+
     def _canvas(self, program: Program, indices: Indices, key: RandomKey) -> Canvas:
-        canvas = Canvas(program, key, lambda number: self._name(int(indices[number])))
+        canvas = Canvas(program, key, self._namer(indices))
         self._paint(canvas, indices)
         return canvas
 
@@ -101,12 +111,18 @@ class Transformed(ABC):
                 raise locate(error, self._name(index))
         return samples
 
-    def _take_singly(self, indices: Indices, key: RandomKey) -> Batch:
-        """Last steps that only make floats are left to the device, if there is one."""
+    def _steps_on_host(self) -> int:
+        """How many of `rest` run here. Last steps that only make floats are left to the device, if there is one."""
         end = len(self.rest)
-        while self.destination and end and (last := self.rest_chain[end - 1]) and all(step.op < 0 for step in last):
-            end -= 1
-        samples, piece = [], _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
+        if self.destination is not None:
+            while end and (last := self.rest_chain[end - 1]) and all(step.op < 0 for step in last):
+                end -= 1
+        return end
+
+    def _take_singly(self, indices: Indices, key: RandomKey) -> Batch:
+        end = self._steps_on_host()
+        piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
+        samples = []
         for start in range(0, len(indices), piece):
             part = slice(start, start + piece)
             images = self._canvas(self.program, indices[part], key.select(part)).finish().rows()
@@ -127,18 +143,24 @@ class Images(Transformed):
 
     def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
         super().__init__(transform, kind, channels, planning.destination)
-        self.arena, self.table = planning.arena, 0
+        self.arena = planning.arena
+        self.table = 0  # The offset of these images' table in the arena, or 0 if they are not cached.
         if self.arena is not None and content is not None:
             cached = content, self.program.steps[: self.program.fixed]
             self.table = planning.keep(cached, self._reserve_table, cached=True)
-        self._device, there = None, self.destination
-        if there is not None and (there.budget or there.share) and not self.rest:
-            kept_there = None
-            if there.budget and content is not None and device.can_render(self.program, self.program.fixed):
-                kept = content, self.program.steps[: self.program.fixed], self.program.channels
-                kept_there = planning.shelf(kept, lambda: device.Shelf(there, len(self)))
-            route = device.DeviceImages(weakref.proxy(self), there, kept_there)
-            self._device = route if kept_there or route.decodes else None
+        self._device = self._plan_device(planning, content)
+
+    def _plan_device(self, planning: Planning, content: Any) -> device.DeviceImages | None:
+        """None unless the device can cache these images or decode them."""
+        there, program = self.destination, self.program
+        if there is None or not (there.budget or there.share) or self.rest:
+            return None
+        cache = None
+        if there.budget and content is not None and device.can_render(program, program.fixed):
+            cached = content, program.steps[: program.fixed], program.channels
+            cache = planning.shelf(cached, lambda: device.Shelf(there, len(self)))
+        images = device.DeviceImages(weakref.proxy(self), there, cache)  # A cycle would hold the device's memory.
+        return images if cache is not None or images.decodes else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_device": None}
@@ -168,9 +190,10 @@ class Images(Transformed):
         if not misses:
             canvas.paint(0, len(indices))
             return
+        # Where each run of misses starts and stops. This comes first, since painting clears the addresses of the hits.
         edges = np.flatnonzero(np.diff(canvas.views["address"] == 0, prepend=False, append=False))
         canvas.paint(0, len(indices))
         if not self.arena.full:
-            canvas.cache = self.arena.address, self.arena.limit(), self.program.fixed
+            canvas.keep_in(self.arena.address, self.arena.limit(), self.program.fixed)
         for start, stop in edges.reshape(-1, 2).tolist():
             self._read(canvas, indices, start, stop)

@@ -18,8 +18,15 @@ from numpy.typing import NDArray
 from feedline.core.torch_private import has_hooks
 from feedline.kernels import ops
 
-# Steps that change how pixels are written out. They never reach a kernel as steps.
-TO_BYTES, TO_FLOATS, NORMALIZE, TO_RGB, WRAP, UNWRAP = range(-1, -7, -1)
+# Steps that change how pixels are written out. They never reach a kernel as steps, and their numbers are negative.
+TO_BYTES = -1  # `method` says what from.
+TO_FLOATS = -2  # `args` holds the divisor.
+NORMALIZE = -3  # `fill` holds the means, and `noise` the standard deviations.
+TO_RGB = -4
+WRAP = -5  # As torchvision's `tv_tensors.Image`.
+UNWRAP = -6
+FROM_PIL, FROM_TENSOR = 0, 1
+
 RANDOM = frozenset({ops.RANDOM_CROP, ops.RESIZED_CROP, ops.HFLIP, ops.VFLIP, ops.JITTER, ops.ERASE})
 
 FILTERS = {
@@ -27,8 +34,10 @@ FILTERS = {
     "nearest-exact": ops.NEAREST,
     "lanczos": ops.LANCZOS,
     "bilinear": ops.BILINEAR,
+    "bicubic": ops.BICUBIC,
+    "box": ops.BOX,
+    "hamming": ops.HAMMING,
 }
-FILTERS |= {"bicubic": ops.BICUBIC, "box": ops.BOX, "hamming": ops.HAMMING}
 PADDINGS = {"constant": ops.CONSTANT, "edge": ops.EDGE, "reflect": ops.REFLECT, "symmetric": ops.SYMMETRIC}
 _HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
 
@@ -66,6 +75,11 @@ def as_records(steps: Sequence[Step]) -> NDArray[Any]:
     return records
 
 
+def random_steps(steps: Sequence[Step]) -> list[int]:
+    """The numbers of the steps that draw."""
+    return [number for number, step in enumerate(steps) if step.op in RANDOM]
+
+
 def with_fresh_draws(records: NDArray[Any], random: list[int]) -> NDArray[Any]:
     """`records` salted from torch's generator, one draw for each of the `random` steps, in order.
 
@@ -93,11 +107,14 @@ def borders(padding: Any) -> tuple[float, ...]:
 
 def _filter(transform: Any) -> int:
     mode = getattr(transform.interpolation, "value", transform.interpolation)
-    return FILTERS[mode] if isinstance(mode, str) else range(6)[mode]
+    if isinstance(mode, str):
+        return FILTERS[mode]
+    return range(ops.HAMMING + 1)[mode]  # Pillow's number. Anything else raises.
 
 
 def _resize(t: Any) -> Steps:
-    size = (t.size or 0,) if t.size is None or isinstance(t.size, numbers.Integral) else tuple(t.size)
+    single = t.size is None or isinstance(t.size, numbers.Integral)  # With None, v2 goes by max_size alone.
+    size = (t.size or 0,) if single else tuple(t.size)
     if t.max_size is not None and (len(size) == 2 or t.max_size <= size[0]):
         raise ValueError(f"max_size={t.max_size} needs a size that is one smaller number, not {t.size}")
     if len(size) == 2:
@@ -111,9 +128,10 @@ def _pad(t: Any, padding: Any) -> Steps:
 
 def _random_crop(t: Any) -> Steps:
     height, width = t.size
-    crop = Step(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
     if t.pad_if_needed:
         crop = Step(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), floats(t.fill))
+    else:  # It never pads. A CONSTANT would have a fill, and keep the step from fusing after a Normalize.
+        crop = Step(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
     if t.padding is None:
         return (crop,)
     if ".v2." in type(t).__module__:  # v2 keeps left, right, top, bottom.
@@ -145,8 +163,15 @@ def _erase(t: Any) -> Steps:
 
 def _to_floats(dtype: Any, scale: bool) -> Steps | None:
     if dtype is torch.uint8:
-        return (Step(TO_BYTES, method=1),)
-    return (Step(TO_FLOATS, args=(255 if scale else 1,)),) if dtype is torch.float32 else None
+        return (Step(TO_BYTES, method=FROM_TENSOR),)
+    if dtype is torch.float32:
+        return (Step(TO_FLOATS, args=(255 if scale else 1,)),)
+    return None
+
+
+def _to_tensor(t: Any) -> Steps | None:
+    conversion = _to_floats(torch.get_default_dtype(), scale=True)
+    return None if conversion is None else (Step(TO_BYTES, method=FROM_PIL), *conversion)
 
 
 _READERS: dict[str, Callable[[Any], Steps | None]] = {
@@ -161,9 +186,9 @@ _READERS: dict[str, Callable[[Any], Steps | None]] = {
     "ColorJitter": _jitter,
     "RandomErasing": _erase,
     "Normalize": lambda t: (Step(NORMALIZE, fill=floats(t.mean), noise=floats(t.std)),),
-    "PILToTensor": lambda t: (Step(TO_BYTES),),
-    "ToTensor": lambda t: (floats := _to_floats(torch.get_default_dtype(), True)) and (Step(TO_BYTES), *floats),
-    "ConvertImageDtype": lambda t: _to_floats(t.dtype, True),
+    "PILToTensor": lambda t: (Step(TO_BYTES, method=FROM_PIL),),
+    "ToTensor": _to_tensor,
+    "ConvertImageDtype": lambda t: _to_floats(t.dtype, scale=True),
     "ToDtype": lambda t: _to_floats(t.dtype, t.scale),
     "ToImage": lambda t: (Step(WRAP),),
     "ToPureTensor": lambda t: (Step(UNWRAP),),

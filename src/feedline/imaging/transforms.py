@@ -51,6 +51,11 @@ def _span(name: str, values: Sequence[float], least: float, most: float = math.i
     return values
 
 
+def _padding(padding: Size | None) -> Size | None:
+    borders(padding)  # Raises for one that is malformed.
+    return padding
+
+
 def _padding_mode(mode: str) -> str:
     if mode not in PADDINGS:
         raise ValueError(f"padding_mode must be one of {', '.join(PADDINGS)}, not {mode!r}")
@@ -84,7 +89,7 @@ class _Transform(torch.nn.Module):
 class _Moving(_Transform):
     """A transform that resolves to moves."""
 
-    _name: ClassVar[str]
+    _name: ClassVar[str]  # That of our class, which a user's subclass inherits and is read as.
     _own_params: ClassVar[bool] = False  # Whether a user's subclass overrides `get_params`.
 
     def __init_subclass__(cls) -> None:
@@ -121,10 +126,12 @@ class Resize(_Moving):
         antialias: bool | None = True,
     ) -> None:
         super().__init__()
-        _pair(size)
-        self.size, self.interpolation = size, _interpolation(interpolation)
-        self.max_size, self.antialias = max_size, antialias
-        read_as(self._name, self)
+        _pair(size)  # Only to check it: one number does not mean a square here.
+        self.size = size
+        self.interpolation = _interpolation(interpolation)
+        self.max_size = max_size
+        self.antialias = antialias
+        read_as(self._name, self)  # Raises if max_size does not go with size.
 
 
 class CenterCrop(_Moving):
@@ -147,14 +154,16 @@ class RandomCrop(_Moving):
         padding_mode: str = "constant",
     ) -> None:
         super().__init__()
-        borders(padding)
-        self.size, self.padding, self.pad_if_needed = _pair(size), padding, pad_if_needed
-        self.fill, self.padding_mode = fill, _padding_mode(padding_mode)
+        self.size = _pair(size)
+        self.padding = _padding(padding)
+        self.pad_if_needed = pad_if_needed
+        self.fill = fill
+        self.padding_mode = _padding_mode(padding_mode)
 
     @staticmethod
     def get_params(img: Any, output_size: Sequence[int]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
-        return unfused.draw((Step(ops.RANDOM_CROP, *_pair(output_size)),), *unfused.size_of(img))[0][2]
+        return unfused.draw_box(Step(ops.RANDOM_CROP, *_pair(output_size)), img)
 
 
 class RandomResizedCrop(_Moving):
@@ -169,14 +178,16 @@ class RandomResizedCrop(_Moving):
         antialias: bool | None = True,
     ) -> None:
         super().__init__()
-        self.size, self.scale, self.ratio = _pair(size), _span("scale", scale, 0), _span("ratio", ratio, 1e-9)
-        self.interpolation, self.antialias = _interpolation(interpolation), antialias
+        self.size = _pair(size)
+        self.scale = _span("scale", scale, 0)
+        self.ratio = _span("ratio", ratio, 1e-9)
+        self.interpolation = _interpolation(interpolation)
+        self.antialias = antialias
 
     @staticmethod
     def get_params(img: Any, scale: Sequence[float], ratio: Sequence[float]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
-        step = Step(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio))
-        return unfused.draw((step,), *unfused.size_of(img))[0][2]
+        return unfused.draw_box(Step(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio)), img)
 
     def _steps_from_params(self, img: Any) -> Steps:
         top, left, height, width = self.get_params(img, self.scale, self.ratio)
@@ -207,8 +218,9 @@ class Pad(_Moving):
 
     def __init__(self, padding: Size, fill: Fill = 0, padding_mode: str = "constant") -> None:
         super().__init__()
-        borders(padding)
-        self.padding, self.fill, self.padding_mode = padding, fill, _padding_mode(padding_mode)
+        self.padding = _padding(padding)
+        self.fill = fill
+        self.padding_mode = _padding_mode(padding_mode)
 
 
 class Grayscale(_Moving):
@@ -263,8 +275,11 @@ class RandomErasing(_Moving):
             raise ValueError(f"p must be between 0 and 1, not {p!r}")
         if isinstance(value, str) and value != "random":
             raise ValueError(f'value must be one number, one for each channel, or "random", not {value!r}')
-        self.p, self.scale, self.ratio = p, _span("scale", scale, 0, 1), _span("ratio", ratio, 1e-9)
-        self.value, self.inplace = value, inplace
+        self.p = p
+        self.scale = _span("scale", scale, 0, 1)
+        self.ratio = _span("ratio", ratio, 1e-9)
+        self.value = value
+        self.inplace = inplace
 
 
 def _channels_first(array: np.ndarray) -> torch.Tensor:
@@ -301,8 +316,13 @@ class ToTensor(_Transform):
             raise TypeError(f"ToTensor takes a PIL image or a NumPy array, not {type(pic).__name__}")
         mode = pic.mode if isinstance(pic, Image.Image) else ""
         tensor = _channels_first((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else _values(pic))
-        white = 65535 if mode.startswith("I;16") else 255 if tensor.dtype is torch.uint8 else None
-        return tensor if white is None else tensor.to(torch.get_default_dtype()).div_(white)
+        if mode.startswith("I;16"):
+            white = 65535
+        elif tensor.dtype is torch.uint8:
+            white = 255
+        else:
+            return tensor
+        return tensor.to(torch.get_default_dtype()).div_(white)
 
 
 class Normalize(_Transform):

@@ -16,7 +16,7 @@ from PIL import Image, ImageEnhance
 from torch.nn import functional
 
 from feedline.imaging.canvas import resolve
-from feedline.imaging.steps import PADDINGS, RANDOM, Step, Steps, as_records, with_fresh_draws
+from feedline.imaging.steps import PADDINGS, Step, Steps, as_records, random_steps, with_fresh_draws
 from feedline.kernels import ops
 
 Box = tuple[int, int, int, int]  # Top, left, height, width.
@@ -39,13 +39,19 @@ def size_of(image: Any) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=256)
 def _records(steps: Steps) -> tuple[NDArray[Any], list[int]]:
-    return as_records(steps), [number for number, step in enumerate(steps) if step.op in RANDOM]
+    return as_records(steps), random_steps(steps)
 
 
 def draw(steps: Steps, height: int, width: int) -> list[tuple[int, Step, Box, float]]:
     """The moves of `steps`, drawn from torch's generator."""
-    moves = resolve(with_fresh_draws(*_records(steps)), 0, 0, height, width)[0].tolist()
-    return [(move[0], steps[move[1]], move[2:6], move[6]) for move in moves]
+    moves, _, _ = resolve(with_fresh_draws(*_records(steps)), 0, 0, height, width)
+    return [(op, steps[number], (top, left, h, w), amount) for op, number, top, left, h, w, amount in moves.tolist()]
+
+
+def draw_box(step: Step, image: Any) -> Box:
+    """Where a step that begins with a crop would crop this image."""
+    _, _, box, _ = draw((step,), *size_of(image))[0]
+    return box
 
 
 def apply(steps: Steps, image: Any, mode: str = "", inplace: bool = False) -> Any:
@@ -93,18 +99,24 @@ def _move_image(image: Image.Image, op: int, step: Step, box: Box, amount: float
         return Image.merge("HSV", (hue, *others)).convert(image.mode)
     if op == ops.ERASE:
         raise TypeError("RandomErasing takes a tensor, not a PIL image: put it after ToTensor")
+    return _pad_image(image, step, box)
+
+
+def _pad_image(image: Image.Image, step: Step, box: Box) -> Image.Image:
+    top, left, height, width = box
     if step.method == ops.CONSTANT:
         fill = _fill(step, len(image.getbands()))
-        colour = fill[0] if image.mode == "F" else int(fill[0]) if len(fill) == 1 else tuple(map(int, fill))
-        padded = Image.new(image.mode, (width, height), colour)
+        colour: Any = fill if image.mode == "F" else tuple(map(int, fill))
+        padded = Image.new(image.mode, (width, height), colour[0] if len(colour) == 1 else colour)
         padded.paste(image, (-left, -top))
     else:
         values = np.asarray(image)
         margins = (-top, height - image.height + top), (-left, width - image.width + left), (0, 0)
         values = np.pad(values, margins[: values.ndim], _PADDING_NAMES[step.method])
-        padded = (
-            Image.fromarray(values) if image.mode == "1" else Image.frombytes(image.mode, (width, height), values.data)
-        )
+        if image.mode == "1":  # Its raw form is packed bits.
+            padded = Image.fromarray(values)
+        else:
+            padded = Image.frombytes(image.mode, (width, height), values.data)
     if image.mode == "P":
         padded.putpalette(image.getpalette() or [])
     return padded
@@ -162,8 +174,10 @@ def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
 
 def _pad_tensor(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
     """torch's own padding is the quickest, but takes only some modes, types and shapes."""
-    (top, left, height, width), (rows, columns) = box, image.shape[-2:]
-    margins, mode = (-left, width - columns + left, -top, height - rows + top), _TORCH_PADDINGS.get(step.method)
+    top, left, height, width = box
+    rows, columns = image.shape[-2:]
+    margins = (-left, width - columns + left, -top, height - rows + top)
+    mode = _TORCH_PADDINGS.get(step.method)
     if step.method == ops.CONSTANT and step.fill == (0,):
         return functional.pad(image, margins)
     if step.method == ops.CONSTANT:
@@ -185,6 +199,11 @@ def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: flo
         return _pad_tensor(image, step, box)
     if op == ops.GREY:
         return _grey(image).expand(*image.shape[:-3], int(step.args[0]), -1, -1).contiguous()
+    return _adjust_tensor(image, op, amount)
+
+
+def _adjust_tensor(image: torch.Tensor, op: int, amount: float) -> torch.Tensor:
+    """A colour move. All but the hue are a blend with a `base`: black, the mean grey, or the image in grey."""
     white = 1.0 if image.is_floating_point() else torch.iinfo(image.dtype).max
     base: Any = 0 if op == ops.BRIGHTNESS else _grey(image)
     if op in (ops.SATURATION, ops.HUE) and image.shape[-3] == 1:
