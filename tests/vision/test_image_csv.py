@@ -87,3 +87,9 @@ def test_a_bad_list_is_explained(read, text, options, message):
 def test_a_label_is_one_class_however_its_accent_is_typed(read, classes):
     dataset = read("filepath,label\nimg/a.png,caf\u00e9\nimg/c.jpg,cafe\u0301\n", classes=classes)
     assert [label for _, label in dataset] == [0, 0]
+
+
+@pytest.mark.parametrize("odd", ["1-2", "n/a"])
+def test_a_label_that_is_no_number_among_numbers_is_named(read, odd):
+    with pytest.raises(ValueError, match=f"row 3 has '{odd}'"):
+        read(f"{CLEAN}img/c.jpg,{odd}\n")

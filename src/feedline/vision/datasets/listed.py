@@ -27,6 +27,7 @@ from feedline.vision.datasets.samples import Samples
 
 _PATH_NAMES = ("filepath", "path", "filename", "file", "imagepath", "imgpath", "image", "img", "imagename")
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "classname", "y")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _composed = functools.partial(unicodedata.normalize, "NFC")  # An accent is one letter, however it was typed.
 
 
@@ -36,6 +37,27 @@ def _column(header: list[str], wanted: str | None, usual: Sequence[str]) -> int 
 
     names = [plain(name) for name in header]
     return next((names.index(plain(name)) for name in ([wanted] if wanted else usual) if plain(name) in names), None)
+
+
+def _find_columns(
+    file: DataFile, first_row: list[str], path_column: str | None, label_column: str | None
+) -> tuple[int, int, bool]:
+    """The numbers of the path and label columns, and whether the first row is a header rather than a sample."""
+    images = [number for number, cell in enumerate(first_row) if cell.lower().endswith(IMG_EXTENSIONS)]
+    path = images[0] if images else _column(first_row, path_column, _PATH_NAMES)
+    label = None if images else _column(first_row, label_column, _LABEL_NAMES)
+    filled = [number for number, cell in enumerate(first_row) if cell]
+    if len(filled) == 2:
+        first, second = filled
+        if path is None and not path_column:
+            path = second if label == first else first
+        if label is None and not label_column:
+            label = first if path == second else second
+    if path is None or label is None:
+        missing, wanted = ("path", path_column) if path is None else ("label", label_column)
+        problem = f"has no column {wanted!r}" if wanted else f"has no obvious {missing} column"
+        raise ValueError(f"{file} {problem}. Its first row is {first_row}; name one as {missing}_column=.")
+    return path, label, not images
 
 
 class ImageCSV(FileDataset):
@@ -80,20 +102,8 @@ class ImageCSV(FileDataset):
     def _read(self, path_column: str | None, label_column: str | None) -> tuple[list[str], list[str]]:
         file = DataFile(os.path.expanduser(self.csv_path))
         layout = sniff(file.read(SAMPLE_BYTES), file)
-        header = layout.header
-        images = [number for number, cell in enumerate(header) if cell.lower().endswith(IMG_EXTENSIONS)]
-        path = images[0] if images else _column(header, path_column, _PATH_NAMES)
-        label = None if images else _column(header, label_column, _LABEL_NAMES)
-        named = [number for number, cell in enumerate(header) if cell]
-        if len(named) == 2 and path is None and not path_column:
-            path = named[1] if label == named[0] else named[0]
-        if len(named) == 2 and label is None and not label_column:
-            label = named[0] if path == named[1] else named[1]
-        if path is None or label is None:
-            missing, wanted = ("path", path_column) if path is None else ("label", label_column)
-            problem = f"has no column {wanted!r}" if wanted else f"has no obvious {missing} column"
-            raise ValueError(f"{file} {problem}. Its first row is {header}; name one as {missing}_column=.")
-        table = pa.concat_tables(read_cells(file, layout, header=not images))
+        path, label, has_header = _find_columns(file, layout.header, path_column, label_column)
+        table = pa.concat_tables(read_cells(file, layout, header=has_header))
         if len(table) == 0:
             raise ValueError(f"{file} lists no images.")
         names, labels = ([(cell or "").strip() for cell in table[column].to_pylist()] for column in (path, label))
@@ -109,13 +119,13 @@ class ImageCSV(FileDataset):
         self.classes: list[str] = []
         self.class_to_idx: dict[str, int] = {}
         if classes is None:
-            numeric = [bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", label)) for label in set(labels)]
+            numeric = [bool(_NUMBER.fullmatch(label)) for label in set(labels)]
             if all(numeric):
                 with contextlib.suppress(ValueError, OverflowError):
                     return np.array(labels).astype(np.int64)
                 return np.array([float(label.replace(",", ".")) for label in labels])
             if sum(numeric) > len(numeric) / 2:  # Numbering them all as names would change every label.
-                odd = next(label for label in labels if not re.match(r"[-+.]?\d", label) or not label[-1].isdigit())
+                odd = next(label for label in labels if not _NUMBER.fullmatch(label))
                 raise ValueError(
                     f"The labels in {self.csv_path} are numbers, but row {labels.index(odd) + 1} has {odd!r}. "
                     "Mend it, or pass classes= if they are all names."
