@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.keys import derive
-from feedline.core.stream import Chunks, Context, Cursor, Reader, run_inline
+from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, Items
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Plan, Step, Stride
@@ -18,6 +19,14 @@ _CHUNK_ITEMS = 128
 # Later steps read ahead, which must not fill the user's buffer. Branches that run side by side get this much more.
 _READ_AHEAD = 16_384
 _SEEDS = ("epoch", "entropy", "key", "common", "lap")
+
+# An item, its chunk's cursor, its place in that, and whether it is fleeting. A NamedTuple is too slow to make per item.
+_Entry = tuple[Any, Cursor, int, bool]
+
+
+def _ends_fleeting(entries: Sequence[_Entry]) -> bool:
+    *_, fleeting = entries[-1]
+    return fleeting
 
 
 def _seeds(context: Context) -> list[Any]:
@@ -48,9 +57,14 @@ class Hub:
 
 
 class _Pass:
-    def __init__(self, hub: Hub, upstream: Plan, context: Context, numbers: Any, position: Any = None) -> None:
-        self.hub, self.seeds = hub, _seeds(context)
-        self.queues: dict[int, deque[Any]] = {number: deque() for number in numbers}
+    """One reading of the input, with a queue for each of the branches that it serves."""
+
+    def __init__(
+        self, hub: Hub, upstream: Plan, context: Context, numbers: Iterable[int], position: Position | None = None
+    ) -> None:
+        self.hub = hub
+        self.seeds = _seeds(context)
+        self.queues: dict[int, deque[_Entry]] = {number: deque() for number in numbers}
         self.joined: set[int] = set()
         self._reader: Any = Reader(upstream, context, position)
 
@@ -63,17 +77,22 @@ class _Pass:
         if not self.queues:
             self._reader = None  # The hub outlives the pass, and must not keep its files, threads and workers.
 
-    def excess(self, number: int, abreast: bool) -> int:
-        """By how much the others' items overflow the buffer."""
-        waiting = [len(queue) for other, queue in self.queues.items() if other != number] or [0]
+    def spare(self, number: int, abreast: bool) -> int:
+        """How many more items may wait for the other branches. It is negative once the buffer has overflowed."""
+        if self.hub.buffer_size < 0:
+            return sys.maxsize
+        lengths = [len(queue) for other, queue in self.queues.items() if other != number]
+        waiting = max(lengths, default=0) if self.hub.name == "fork" else sum(lengths)  # A fork's queues share items.
         slack = _READ_AHEAD if abreast or self.queues.keys() <= self.joined else 0
-        limit = self.hub.buffer_size + slack if self.hub.buffer_size >= 0 else 1 << 62
-        return (max if self.hub.name == "fork" else sum)(waiting) - limit
+        return self.hub.buffer_size + slack - waiting
 
     def advance(self, most: int) -> bool:
         """Hand out up to `most` more items, if there are any. Each goes with its position."""
         count = min(self._reader.available(), most)
-        (cursor, skip), chunk = self._reader.position, self._reader.read(count) or Items([])
+        if not count:
+            return False
+        cursor, skip = self._reader.position
+        chunk = self._reader.read(count)
         if self.hub.name == "fork":
             entries = [(item, cursor, place, chunk.fleeting) for place, item in enumerate(chunk, skip)]
             for queue in self.queues.values():
@@ -82,7 +101,7 @@ class _Pass:
             for place, (number, item) in enumerate(chunk, skip):
                 if number in self.queues:
                     self.queues[number].append((item, cursor, place, chunk.fleeting))
-        return count > 0
+        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,39 +117,55 @@ class Branch(Step):
     def describe(self) -> str:
         return f"{self.hub.name}, branch {self.number} of {self.hub.count}"
 
-    def _entries(self, running: _Pass, room: int) -> list[Any]:
-        """It raises only if the buffer overflows before there is one."""
+    def _entries(self, running: _Pass, room: int) -> list[_Entry]:
+        """Up to `room` of them. It raises only if the buffer overflows before there is one."""
         queue = running.queues[self.number]
-        while len(queue) < room and not (queue and queue[-1][3]):
-            spare = -running.excess(self.number, self.abreast)
-            if (queue and spare <= 0) or not running.advance(max(min(spare, room - len(queue)), 1)):
+        while len(queue) < room:
+            spare = running.spare(self.number, self.abreast)
+            if queue and (spare <= 0 or _ends_fleeting(queue)):
                 break
-            if spare <= 0 and running.excess(self.number, self.abreast) > 0:
+            if not running.advance(max(min(spare, room - len(queue)), 1)):
+                break
+            if spare <= 0 and running.spare(self.number, self.abreast) < 0:
                 raise BufferError(
                     f"The buffer of {self.hub.name} has overflowed: more than {self.hub.buffer_size} items wait for "
                     "another branch. Read the branches side by side, or raise buffer_size (-1 has no limit)."
                 )
         return [queue.popleft() for _ in range(min(room, len(queue)))]
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        hub, number, steps = self.hub, self.number, list(self.walk())
-        # The key must not depend on which branch comes first. Ranks that divide the items later must agree on them.
+    def _keyed(self, context: Context) -> Context:
+        """The key must not depend on which branch comes first. Ranks that divide the items later must agree on them."""
+        steps = list(self.walk())
         alike = any(step.decides_rows for step in steps) and not any(isinstance(step, Stride) for step in steps)
-        context = dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
-        running = hub.join(self, context) if context.shares and cursor is None else None
-        seeds, position = cursor or (running.seeds if running else _seeds(context), None)
-        if running is None or number not in running.queues:
-            alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
-            running = _Pass(hub, self.upstream, alone, [number], position)
+        return dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
+
+    def _begin(self, context: Context, cursor: Cursor) -> tuple[_Pass, list[Any]]:
+        """The pass to read from, and its seeds. It is the shared one if that still holds this branch's items."""
+        if cursor is not None:
+            seeds, position = cursor
+        elif context.shares:
+            shared = self.hub.join(self, context)
+            if self.number in shared.queues:
+                return shared, shared.seeds
+            seeds, position = shared.seeds, None
+        else:
+            seeds, position = _seeds(context), None
+        alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
+        return _Pass(self.hub, self.upstream, alone, [self.number], position), seeds
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        running, seeds = self._begin(self._keyed(context), cursor)
+        copy = self.hub.copy
         room = 1
         try:
             while entries := self._entries(running, room):
-                items = [entry[0] if hub.copy is None else hub.copy(entry[0]) for entry in entries]
-                yield Items(items, entries[-1][3]), [seeds, list(entries[0][1:3])]
+                items = [item if copy is None else copy(item) for item, _, _, _ in entries]
+                _, start, place, _ = entries[0]
+                yield Items(items, _ends_fleeting(entries)), [seeds, [start, place]]
                 room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
         except BaseException:
             if context.run is not run_inline:  # The workers that serve this pass may be ending.
                 running.disband()
             raise
         finally:
-            running.leave(number)
+            running.leave(self.number)

@@ -29,6 +29,7 @@ def callables(**values: Any) -> None:
 
 
 def stated(pipe: Any, length: int) -> int:
+    """The `length=` that a pipe was given, where -1 stands for none."""
     if length < 0:
         raise TypeError(f"{type(pipe).__name__} has no length, unless it is given one.")
     return length

@@ -28,14 +28,17 @@ class File:
     _file: Any = None
 
     def __init__(self, name: str, opener: Callable[[], Any], position: int = 0) -> None:
-        self.name, self._opener, self._position = name, opener, position
+        self.name = name
+        self._opener = opener
+        self._position = position
 
     @property
     def file_obj(self) -> Any:
         if self._file is None:
             if len(_open) >= _MOST_OPEN:
                 _open.pop(next(iter(_open)))._rest()
-            self._file, _open[id(self)] = self._opener(), self
+            self._file = self._opener()
+            _open[id(self)] = self
             if self._position:
                 self._file.seek(self._position)
         return self._file
@@ -53,7 +56,9 @@ class File:
 
     def release(self) -> Any:
         """The real file, which is now the caller's to close."""
-        file, self._file, self._position = self.file_obj, None, 0
+        file = self.file_obj
+        self._file = None
+        self._position = 0
         _open.pop(id(self), None)
         return file
 
@@ -103,13 +108,17 @@ def name_and_stream(item: Any, pipe: str) -> tuple[str, Any]:
     return item
 
 
+def _real_file(stream: Any) -> Any:
+    return stream.release() if isinstance(stream, File) else stream
+
+
 class Lease:
     """A stream's real file, which is closed when nothing holds this any more."""
 
     file: Any = None
 
     def __init__(self, stream: Any) -> None:
-        self.file = stream.release() if isinstance(stream, File) else stream
+        self.file = _real_file(stream)
 
     def __del__(self) -> None:
         if self.file is not None:
@@ -119,12 +128,13 @@ class Lease:
 @contextlib.contextmanager
 def reading(name: str, stream: Any) -> Iterator[Any]:
     """The real file, which is closed afterwards. Errors in reading it name the file."""
-    with naming(name), contextlib.closing(stream.release() if isinstance(stream, File) else stream) as file:
+    with naming(name), contextlib.closing(_real_file(stream)) as file:
         yield file
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
+    """Errors that come of a file's content become ValueErrors that name it."""
     try:
         yield
     except (FileNotFoundError, PermissionError, ConnectionError, IsADirectoryError):

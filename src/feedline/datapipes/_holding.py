@@ -25,8 +25,12 @@ class Store:
     complete: bool = False
 
     def keep_for(self, seeds: list[int] | None, owner: Any) -> None:
+        """Empty it, unless it was filled under the same."""
         if (seeds, owner) != (self.seeds, self.owner):
-            self.seeds, self.owner, self.chunks, self.size, self.complete = seeds, owner, [], 0, False
+            self.seeds, self.owner = seeds, owner
+            self.chunks = []  # A new list, by which a pass that is under way can tell.
+            self.size = 0
+            self.complete = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +46,29 @@ class Cached(Local):
     def split(self, part: Part) -> Plan:
         return dataclasses.replace(self, upstream=self.upstream.split(part), owner=(*self.owner, part))
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        store, owner = self.store, (*self.owner, context.seeds)
-        kept = store.seeds if store.owner in (None, owner) else None
+    def _under_stored_seeds(self, context: Context) -> Context:
+        """A store that has none for this owner takes those of this pass."""
+        owner = (*self.owner, context.seeds)
+        kept = self.store.seeds if self.store.owner in (None, owner) else None
         entropy, key, common = kept or (context.entropy, context.key, context.common)
-        store.keep_for([entropy, key, common], owner)
-        context = dataclasses.replace(context, epoch=0, entropy=entropy, key=key, common=common, lap=())
+        self.store.keep_for([entropy, key, common], owner)
+        return dataclasses.replace(context, epoch=0, entropy=entropy, key=key, common=common, lap=())
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        context = self._under_stored_seeds(context)
         if cursor is not None:
             yield from self.upstream.open(context, cursor)
             return
-        chunks, known, complete = store.chunks, len(store.chunks), store.complete
-        yield from ((chunk.copy(), start) for chunk, start in chunks[: known if complete else max(known - 1, 0)])
-        if complete:
+        store = self.store
+        chunks = store.chunks
+        if store.complete:
+            yield from ((chunk.copy(), start) for chunk, start in chunks[:])
             return
-        number = max(known - 1, 0)
-        for chunk, start in self.upstream.open(context, chunks[number][1] if known else None):
+        # A cursor leads to the start of a chunk, so the input goes on from the last stored one, and makes that again.
+        number = max(len(chunks) - 1, 0)
+        _, resume_at = chunks[number] if chunks else (None, None)
+        yield from ((chunk.copy(), start) for chunk, start in chunks[:number])
+        for chunk, start in self.upstream.open(context, resume_at):
             weight = size_of(chunk.items)
             if number == len(chunks) and not chunk.fleeting and store.size + weight <= store.budget:
                 chunks.append((chunk.copy(), start))
@@ -88,9 +100,10 @@ class Prefetch(Local):
             yield from self.upstream.open(context, cursor)
             return
         chunks = self.upstream.open(dataclasses.replace(context, seeds=False), cursor)
-        head, share = _until_fleeting(chunks), 1 / 16  # Of the buffer, for one chunk. The last one stands for the next.
+        head = _until_fleeting(chunks)
+        share = 1 / 16  # Of the buffer, for one chunk. The last one stands for the next.
         coming = map_ahead(lambda _: next(head, None), itertools.count(), 1, lambda _: share, self.ahead - 1)
         for chunk, start in iter(coming.__next__, None):
             share = len(chunk) / self.ahead
             yield chunk, start
-        yield from chunks
+        yield from chunks  # What follows a fleeting chunk is read only when it is wanted.

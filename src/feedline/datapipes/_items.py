@@ -6,7 +6,6 @@ import copy
 import io
 import itertools
 import pickle
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -49,7 +48,8 @@ class Items:
     __slots__ = ("_packed", "error", "fleeting", "items")
 
     def __init__(self, items: Any, fleeting: bool = False, error: Any = None) -> None:
-        self.items, self.fleeting, self.error = items, fleeting, error  # A list, or numbers as a range or an array.
+        self.items = items  # A list, or numbers as a range or an array.
+        self.fleeting, self.error = fleeting, error
         self._packed: bytes | None = None
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Items:
     def pack(self) -> bool:
         """Pickle the items for a worker, and say whether that is possible."""
         try:
-            self._packed = dumps(self.items, sys.maxsize)[0]
+            self._packed = dumps(self.items).body
         except Exception:
             return False
         return True
@@ -101,7 +101,10 @@ def batches(items: Iterable[Any], size: int, drop_last: bool, wrap: Callable[[An
 
 
 def _holds_open_file(item: Any) -> bool:
-    fields = item if type(item) in (tuple, list) else item.values() if type(item) is dict else (item,)
+    if type(item) is dict:
+        fields: Iterable[Any] = item.values()
+    else:
+        fields = item if type(item) in (tuple, list) else (item,)
     return any(isinstance(field, _STREAMS) and type(field) is not Member for field in itertools.islice(fields, 16))
 
 
@@ -139,12 +142,17 @@ def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4)
 
 
 def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
-    if (weight := size_of(chunk.items[0])) < _LIGHT_BYTES:
+    """Add up to `room` items to a chunk that has its first. It ends at an open file, or when it is heavy."""
+    weight = size_of(chunk.items[0])
+    if chunk.fleeting or weight >= CHUNK_BYTES:
+        return
+    if weight < _LIGHT_BYTES:
         chunk.items.extend(itertools.islice(items, room))
         return
-    for item in itertools.islice(items, room if weight < CHUNK_BYTES else 0):
+    for item in itertools.islice(items, room):
         chunk.items.append(item)
-        chunk.fleeting, weight = _holds_open_file(item), weight + size_of(item)
+        chunk.fleeting = _holds_open_file(item)
+        weight += size_of(item)
         if chunk.fleeting or weight >= CHUNK_BYTES:
             return
 
@@ -154,8 +162,8 @@ def chunks_of(items: Iterator[Any], room: int = 1) -> Iterator[Items]:
     for first in items:
         chunk = Items([first], _holds_open_file(first))
         try:
-            _fill(chunk, items, 0 if chunk.fleeting else room - 1)
-        except Exception:
+            _fill(chunk, items, room - 1)
+        except Exception:  # It is raised after the items before it.
             yield chunk
             raise
         yield chunk

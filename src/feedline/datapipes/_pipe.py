@@ -32,7 +32,7 @@ from feedline.streams.replay import replayed
 from feedline.streams.steps import in_lap, key_of
 
 _MOST_INPUTS = 10_000  # A longer list is taken for data.
-_running: set[int] = set()
+_running: set[int] = set()  # The ids of the users' pipes that are being iterated.
 
 
 class _ByValue:
@@ -75,9 +75,13 @@ class Setting:
 
     def number(self, pipe: Any) -> int:
         """Tells the pipes of a chain apart, alike in every process."""
-        return self._numbers.setdefault(id(pipe), (len(self._numbers), pipe))[0]
+        number, _ = self._numbers.setdefault(
+            id(pipe), (len(self._numbers), pipe)
+        )  # Held, so that its id stays its own.
+        return number
 
     def plan(self, source: Iterable[Any], natively: bool = False) -> Plan:
+        """`natively` passes over a user's `__iter__`, for when that has called `super().__iter__()`."""
         if not isinstance(source, Pipe):
             return Opaque(type(source).__name__, functools.partial(iter, source), self)
         if id(source) in self.given and not natively:
@@ -90,8 +94,12 @@ def inputs_of(pipe: Any) -> list[Pipe]:
     """The pipes among its attributes, or in their lists and dicts."""
     held = []
     for value in vars(pipe).values():
-        many = type(value) in (list, tuple, dict) and len(value) <= _MOST_INPUTS
-        held += [*value, *(value.values() if type(value) is dict else ())] if many else [value]
+        if type(value) not in (list, tuple, dict):
+            held.append(value)
+        elif len(value) <= _MOST_INPUTS:
+            held.extend(value)
+            if type(value) is dict:
+                held.extend(value.values())
     return [each for each in held if isinstance(each, Pipe)]
 
 
@@ -99,11 +107,13 @@ class _Scope:
     """Around a user's iterator. It sees no worker, since we divide its items, and its inputs run in this pass."""
 
     def __init__(self, plan: Opaque, context: Context) -> None:
-        self._plan, self._context, self._opened = plan, context, Counter[Any]()
+        self._plan, self._context = plan, context
+        self._opened = Counter[Any]()  # How often each pipe has been iterated. Each time is a new lap.
         self._draws = draws_for(context, key_of(plan, context))
 
     def __enter__(self) -> None:
-        self._worker, self._token = stock.get_worker_info(), enclosing.set(self)
+        self._worker = stock.get_worker_info()
+        self._token = enclosing.set(self)
         set_worker_info(None)
         self._draws.__enter__()
 
@@ -114,9 +124,11 @@ class _Scope:
 
     def items(self, pipe: Pipe, natively: bool) -> Iterator[Any]:
         plan = self._plan.setting.plan(pipe, natively and _is_custom(pipe))
+        # A pipe that is made along the way has another id each time, so it is known by its steps.
         which = id(pipe) if id(pipe) in self._plan.held else tuple(step.describe() for step in plan.walk())
+        lap = self._opened[which]
         self._opened[which] += 1
-        return _items(plan, in_lap(self._context, self._opened[which] - 1))
+        return _items(plan, in_lap(self._context, lap))
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,21 +192,27 @@ def _start(pipe: Pipe) -> Iterator[Any]:
         _running.remove(id(pipe))
 
 
+def _plan_itemwise(pipe: Pipe, setting: Setting) -> Plan:
+    name = type(pipe).__name__
+    attributes = [attribute for attribute, value in vars(pipe).items() if isinstance(value, Pipe)]
+    if len(attributes) != 1:
+        raise TypeError(f"{name} is itemwise, so exactly one of its attributes must be a pipe.")
+    bare = pipe.__copy__()  # It goes to the workers, and its input does not.
+    source = vars(bare).pop(attributes[0])
+    return then(setting.plan(source), Op(name, functools.partial(_run_on, bare, attributes[0]), group=None))
+
+
 def _plan_custom(pipe: Pipe, setting: Setting) -> Plan:
-    name, held = type(pipe).__name__, inputs_of(pipe)
     if pipe.itemwise:
-        attributes = [attribute for attribute, value in vars(pipe).items() if isinstance(value, Pipe)]
-        if len(attributes) != 1:
-            raise TypeError(f"{name} is itemwise, so exactly one of its attributes must be a pipe.")
-        bare = pipe.__copy__()
-        source = vars(bare).pop(attributes[0])
-        return then(setting.plan(source), Op(name, functools.partial(_run_on, bare, attributes[0]), None))
+        return _plan_itemwise(pipe, setting)
+    held = inputs_of(pipe)
     if setting.shuffle is not None and (switch := _own(pipe, "set_shuffle")):
         switch(setting.shuffle)
     setting = setting.but(abreast=setting.abreast or len(held) > 1)
     given = {id(each): setting.plan(each) for each in held}
     setting = setting.but(given={**setting.given, **given})
-    return Opaque(name, functools.partial(_start, pipe), setting, True, tuple(given), _own(pipe, "set_seed"))
+    start = functools.partial(_start, pipe)
+    return Opaque(type(pipe).__name__, start, setting, of_pipe=True, held=tuple(given), seed_it=_own(pipe, "set_seed"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,15 +246,28 @@ def _together(items: Iterator[Any], quorum: Quorum) -> Iterator[Any]:
 
 def _given_seed(pipe: Pipe) -> int | None:
     """One that `set_seed` has left anywhere in the chain. It serves for one pass."""
-    seeds = [pipe._told.get("set_seed"), *map(_given_seed, inputs_of(pipe))]
-    if seeds[0] is not None:
+    own = pipe._told.get("set_seed")
+    seeds = [own, *map(_given_seed, inputs_of(pipe))]
+    if own is not None:
         pipe._tell("set_seed", None)
     return next((seed for seed in seeds if seed is not None), None)
 
 
+def _may_shuffle(step: Plan) -> bool:
+    return isinstance(step, Shuffle | Mix) or (isinstance(step, Opaque) and step.of_pipe)
+
+
+def _seed_for(pipe: Pipe, plan: Plan) -> int:
+    """A pipe that shuffles nothing leaves torch's generator alone."""
+    if (seed := _given_seed(pipe)) is not None:
+        return seed
+    return draw_seed() if any(map(_may_shuffle, plan.walk())) else 0
+
+
 def iterate(pipe: Pipe, natively: bool = False, seed: int | None = None) -> Iterator[Any]:
     """One pass. User code is seeded if a `seed` is given, or if other processes must agree with this one."""
-    info, place = stock.get_worker_info(), pipe._told.get("apply_sharding")
+    info = stock.get_worker_info()
+    place = pipe._told.get("apply_sharding")  # Among the workers of all ranks.
     total, number = place or (1, 0)
     workers = info.num_workers if info is not None and place else 1
     world = max(total // workers, 1)
@@ -247,16 +278,19 @@ def iterate(pipe: Pipe, natively: bool = False, seed: int | None = None) -> Iter
     quorum = quorum_of(plan) if joined_ranks()[1] > 1 else None
     if quorum is not None and info is not None:
         raise RuntimeError("fullsync cannot run in a worker of torch's. Use feedline.DataLoader, or num_workers=0.")
-    seeds, seed = seed is not None or total > 1, _given_seed(pipe) if seed is None else seed
+    seeds = seed is not None or total > 1
     if seed is None:
-        shuffles = any(isinstance(step, Shuffle | Mix) or getattr(step, "of_pipe", False) for step in plan.walk())
-        seed = draw_seed() if shuffles else 0
-    plan = plan.split(Part(worker, workers, of_ranks=False)) if workers > 1 else plan
-    items = _items(plan, Context(0, seed, derive(seed, rank, worker), seed, seeds=seeds, alone=not seeds))
+        seed = _seed_for(pipe, plan)
+    if workers > 1:
+        plan = plan.split(Part(worker, workers, of_ranks=False))
+    context = Context(entropy=seed, key=derive(seed, rank, worker), common=seed, seeds=seeds, alone=not seeds)
+    items = _items(plan, context)
     return items if quorum is None else _together(items, quorum)
 
 
 def _guarded_iter(own: Any) -> Any:
+    """A user's `__iter__`, which runs as a plan inside another pass or under torch's loader, and else as written."""
+
     @functools.wraps(own)
     def guarded(self: Pipe) -> Any:
         if type(self).__iter__ is not guarded:  # A subclass has called it.
@@ -269,6 +303,8 @@ def _guarded_iter(own: Any) -> Any:
 
 
 def _noting(name: str, own: Any) -> Any:
+    """A user's `set_seed` or `set_shuffle`, whose value the rest of the chain needs too."""
+
     @functools.wraps(own)
     def noting(self: Pipe, value: Any = True, *args: Any, **kwargs: Any) -> Any:
         self._tell(name, value)
@@ -300,8 +336,9 @@ class Pipe(Portable):
 
     def __repr__(self) -> str:
         inputs = list(map(repr, inputs_of(self)))
-        before = "" if not inputs else f"{inputs[0]} > " if len(inputs) == 1 else f"({', '.join(inputs)}) > "
-        return before + type(self).__name__.lstrip("_")
+        if len(inputs) > 1:
+            inputs = [f"({', '.join(inputs)})"]
+        return " > ".join([*inputs, type(self).__name__.lstrip("_")])
 
     __str__ = __repr__
 
@@ -315,7 +352,7 @@ class Pipe(Portable):
 
     def set_shuffle(self, shuffle: bool = True) -> Self:
         """Switch the shuffles up to here on or off, as a loader's `shuffle=` does."""
-        if shuffle and not any(isinstance(step, Shuffle | Opaque) for step in Setting(True).plan(self).walk()):
+        if shuffle and not any(isinstance(step, Shuffle | Opaque) for step in Setting(shuffle=True).plan(self).walk()):
             warnings.warn("shuffle=True only switches a pipe's .shuffle() on, and this one has none.", stacklevel=2)
         return self._tell("set_shuffle", shuffle)
 

@@ -38,7 +38,8 @@ def functional_datapipe(name: str) -> Callable[[T], T]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             return make(self, *args, **kwargs)
 
-        method.__name__, method.__doc__, vars(method)["home"] = name, cls.__doc__, home
+        method.__name__, method.__doc__ = name, cls.__doc__
+        vars(method)["home"] = home
         setattr(base, name, method)
         return cls
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from feedline.core import generators
 from feedline.core.errors import locate
-from feedline.core.stream import Chunks, Context, Cursor, Reader, run_inline
+from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, Runner, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan
@@ -43,12 +43,13 @@ def name_of(function: Any) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
-def each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def _each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Not `map`, which a StopIteration from the function would end without a word."""
     return (function(item) for item in items)
 
 
 def mapping(name: str, function: Callable[[Any], Any], user_code: bool = True) -> Op:
-    return Op(name, functools.partial(each, function), user_code=user_code)
+    return Op(name, functools.partial(_each, function), user_code=user_code)
 
 
 def draws_for(context: Context, *key: int) -> Any:
@@ -65,11 +66,13 @@ class _Ops(tuple[Op, ...]):
         return functools.reduce(lambda inner, op: op.apply(inner), self, items)
 
     def compute(self, chunk: Items, index: int) -> Items:
-        made, inputs, token = Items([]), iter(chunk), enclosing.set(None)
+        """What the ops make of a chunk whose first item is number `index`. An error comes after the items before it."""
+        made, inputs = Items([]), iter(chunk)
+        token = enclosing.set(None)
         try:
             made.items.extend(self.apply(inputs))
         except Exception as error:
-            if isinstance(error.__cause__, StopIteration):
+            if isinstance(error.__cause__, StopIteration):  # A generator has made it into a RuntimeError.
                 error = error.__cause__
             number = index + len(chunk) - operator.length_hint(inputs) - 1
             made.error = locate(error, f"at item {number} of the pipe's {self.name}")
@@ -97,13 +100,28 @@ def _gather(reader: Reader, count: int) -> Any:
     return parts[0] if len(parts) == 1 else Items.join(parts)
 
 
+class _Start(NamedTuple):
+    """Where a unit begins. As a list, it is a stage's cursor."""
+
+    position: Position | None = None  # In the input.
+    number: int = 0  # Of its first item.
+    weight: int | None = None  # The bytes of an item, once the warm-up has shown them.
+    inner: Cursor = None  # Within a unit of fleeting items.
+
+
+class _Unit(NamedTuple):
+    items: Any  # `Items`, or an iterator that must be read in this process.
+    start: _Start
+
+    def job(self, key: int | None) -> tuple[Any, tuple[_Start, int]]:
+        """The job for a runner, and its note. The bytes are measured now, since the ops may change the items."""
+        size = 0 if self.start.weight else size_of(list(self.items))
+        return (self.items, self.start.number, key), (self.start, size)
+
+
 @dataclass(frozen=True, eq=False)
 class Stage(Local):
-    """Items go to the workers in units, whose sizes and seeds depend on the data alone.
-
-    A cursor is the position and the number of a unit's first item, the bytes of an item once the warm-up has shown
-    them, and the cursor within a unit of fleeting items.
-    """
+    """Items go to the workers in units, whose sizes and seeds depend on the data alone."""
 
     seeded_ops: Seeded
 
@@ -127,6 +145,7 @@ class Stage(Local):
 
     @functools.cached_property
     def _multiple(self) -> int:
+        """Units are multiples of this, so that no batch spans two."""
         return math.prod(op.group or 1 for op in self.ops)
 
     def describe(self) -> str:
@@ -135,45 +154,50 @@ class Stage(Local):
     def split(self, part: Part) -> Plan:
         return super().split(part._replace(run=part.run * self._multiple))
 
-    def _units(self, reader: Reader, index: int, weight: int | None, pace: int) -> Iterator[tuple[Any, list[Any]]]:
-        """They grow slowly, so that a short pipe reaches every worker."""
-        while (weight or index < pace) and reader.available():
-            count = min(_UNIT_ITEMS, CHUNK_BYTES // weight, index // pace) if weight else 1
-            count, position = max(count // self._multiple, 1) * self._multiple, reader.position
-            yield _gather(reader, count), [position, index, weight]
-            index += count
+    def _units(self, reader: Reader, number: int, weight: int | None, pace: int) -> Iterator[_Unit]:
+        """They grow slowly, so that a short pipe reaches every worker. Without a `weight`, just the warm-up's."""
+        while (weight or number < pace) and reader.available():
+            wanted = min(_UNIT_ITEMS, CHUNK_BYTES // weight, number // pace) if weight else 1
+            count = max(wanted // self._multiple, 1) * self._multiple
+            start = _Start(reader.position, number, weight)
+            yield _Unit(_gather(reader, count), start)
+            number += count
 
-    def _made(self, context: Context, units: Iterator[tuple[Any, list[Any]]], inner: Cursor) -> Iterator[Any]:
-        """Each chunk that is made, its cursor, and during the warm-up the bytes that it was made from."""
+    def _made(self, context: Context, units: Iterator[_Unit], inner: Cursor) -> Iterator[tuple[Items, _Start, int]]:
+        """Each chunk that is made, its start, and during the warm-up the bytes that it was made from."""
         key = key_of(self, context) if context.seeds and self.work else None
         away = self.work is not None and context.run is not run_inline
 
-        def runner(unit: tuple[Any, Any]) -> Any:
-            if type(unit[0]) is not Items:
+        def runner(unit: _Unit) -> Runner | None:
+            if type(unit.items) is not Items:
                 return None
-            return context.run if away and (key is None or unit[0].pack()) else run_inline
+            # Without a key the workers are threads, which need no pickle.
+            return context.run if away and (key is None or unit.items.pack()) else run_inline
 
         for run, alike in itertools.groupby(units, runner):
             if run is not None:
-                jobs = (((unit, at[1], key), (at, 0 if at[2] else size_of(list(unit)))) for unit, at in alike)
-                yield from ((made, [*at, None], size) for made, (at, size) in run(self.seeded_ops, jobs))
+                jobs = (unit.job(key) for unit in alike)
+                yield from ((made, start, size) for made, (start, size) in run(self.seeded_ops, jobs))
                 continue
             for items, start in alike:
-                draws = draws_for(context, key or 0, start[1])
+                draws = draws_for(context, key or 0, start.number)
                 for made, mark in replayed(chunks_of(self.ops.apply(items)), draws, inner, self.describe()):
-                    yield made, [*start, mark], 0
+                    yield made, start._replace(inner=mark), 0
                 inner = None
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        position, index, weight, inner = cursor or (None, 0, None, None)
+        position, number, weight, inner = cursor or _Start()
         reader = Reader(self.upstream, context, position)
-        for warming in (True, False) if weight is None else (False,):
-            units = self._units(reader, index, weight, 1 if context.alone else _WARM_UP)
-            for made, start, size in self._made(context, units, inner):
+        pace = 1 if context.alone else _WARM_UP
+        # The warm-up is a round of its own, since a runner takes units ahead, and later ones depend on its results.
+        rounds = (True, False) if weight is None else (False,)
+        for warming in rounds:
+            for made, start, size in self._made(context, self._units(reader, number, weight, pace), inner):
                 if warming:
-                    index, weight = start[1] + self._multiple, max(size, size_of(made.items)) // self._multiple + 1
+                    number = start.number + self._multiple
+                    weight = max(size, size_of(made.items)) // self._multiple + 1
                 if len(made):
-                    yield made, start
+                    yield made, list(start)
                 if made.error is not None:
                     raise made.error
                 inner = None

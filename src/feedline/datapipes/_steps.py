@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -52,8 +53,11 @@ class Listed(Plan):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         sequence = self.sequence
-        if self.whole or not len(sequence):
-            yield Items(sequence if self.whole else []), 0
+        if self.whole:
+            yield Items(sequence), 0
+            return
+        if not len(sequence):
+            yield Items([]), 0
             return
         step = max(min(CHUNK_BYTES // (size_of(sequence[0]) + 1), _LISTED_ITEMS), 1)
         for start in range(cursor or 0, len(sequence), step):
@@ -126,17 +130,25 @@ class Expand(Step):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         position, index, inner = cursor or (None, 0, None)
-        reader, key = Reader(self.upstream, context, position), key_of(self, context)
+        reader = Reader(self.upstream, context, position)
+        key = key_of(self, context)
         while count := reader.available():
-            position, sources = reader.position, reader.read(1 if self.expand else count).items
-            if self.expand is None and all(type(source) is list for source in sources):
-                yield Items(list(itertools.chain.from_iterable(sources))), [position, index, None]
-            else:
-                items = iter(self.expand(sources[0])) if self.expand else itertools.chain.from_iterable(sources)
-                draws = draws_for(dataclasses.replace(context, seeds=False) if self.expand else context, key, index)
-                for chunk, mark in replayed(chunks_of(items, 64 if self.expand else 1), draws, inner, self.name):
-                    yield chunk, [position, index, mark]
-            index, inner = index + len(sources), None
+            position = reader.position
+            sources = reader.read(1 if self.expand else count).items
+            for chunk, mark in self._chunks(sources, context, (key, index), inner):
+                yield chunk, [position, index, mark]
+            index += len(sources)
+            inner = None
+
+    def _chunks(self, sources: list[Any], context: Context, key: tuple[int, int], inner: Cursor) -> Chunks:
+        """Only user code is seeded, and lists have none left to run."""
+        if self.expand is not None:
+            chunks = chunks_of(iter(self.expand(sources[0])), room=64)
+            return replayed(chunks, contextlib.nullcontext(), inner, self.name)
+        items = itertools.chain.from_iterable(sources)
+        if all(type(source) is list for source in sources):
+            return iter([(Items(list(items)), None)])
+        return replayed(chunks_of(items), draws_for(context, *key), inner, self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +194,8 @@ class Fresh(NamedTuple):
 
 
 class _Feed:
+    """A stream item by item. `cursor` and `taken` are the position after the last that it gave."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.cursor, self.taken = reader.position
@@ -220,16 +234,18 @@ class Regroup(Plan):
         return Stride(self, part)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
+        """A cursor holds the inputs' positions at the last `Fresh`, and the number of results since then."""
         first, passed = cursor or ([None] * len(self.streams), 0)
         feeds = [_Feed(Reader(stream, context, start)) for stream, start in zip(self.streams, first, strict=True)]
-        marks: list[Any] = []
+        marks: list[Cursor] = []  # Of the results in the chunk that is being filled.
 
         def results() -> Iterator[Any]:
             starts: Any = first
             count, skip = 0, passed
             for result in self.function(*map(iter, feeds)):
                 if type(result) is Fresh:
-                    starts, count, skip = [[feed.cursor, feed.taken - result.back] for feed in feeds], 0, 0
+                    starts = [[feed.cursor, feed.taken - result.back] for feed in feeds]
+                    count = skip = 0
                     continue
                 count += 1
                 if count > skip:
