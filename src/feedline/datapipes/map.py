@@ -91,7 +91,8 @@ class SequenceWrapper(MapDataPipe[Any]):
     """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
 
     def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
-        self.sequence, self._copies = copy.deepcopy(sequence) if deepcopy else sequence, deepcopy
+        self.sequence = copy.deepcopy(sequence) if deepcopy else sequence
+        self._copies = deepcopy
 
     def __getitem__(self, index: Any) -> Any:
         return copied(self.sequence[index]) if self._copies else self.sequence[index]
@@ -113,7 +114,8 @@ class Mapper(MapDataPipe[Any]):
         fn_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.datapipe, self.fn = datapipe, bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
+        self.datapipe = datapipe
+        self.fn = bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
 
     def __getitem__(self, index: Any) -> Any:
         return self.fn(self.datapipe[index])
@@ -136,10 +138,9 @@ class Batcher(MapDataPipe[Any]):
         at_least(1, batch_size=self.batch_size)
 
     def __getitem__(self, index: int) -> Any:
-        start = range(len(self))[index] * self.batch_size
-        return self.wrapper_class(
-            [self.datapipe[n] for n in range(len(self.datapipe))[start : start + self.batch_size]]
-        )
+        start = range(len(self))[index] * self.batch_size  # The range counts from the end, and raises past it.
+        stop = min(start + self.batch_size, len(self.datapipe))
+        return self.wrapper_class([self.datapipe[n] for n in range(start, stop)])
 
     def __len__(self) -> int:
         return count_batches(len(self.datapipe), self.batch_size, self.drop_last)
@@ -188,9 +189,10 @@ class IterToMapConverter(MapDataPipe[Any]):
             pair = item if self.key_value_fn is None else self.key_value_fn(item)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"to_map_datapipe takes (key, value) pairs, not {pair!r:.100}. Try .enumerate() first.")
-            if pair[0] in items:
-                raise ValueError(f"to_map_datapipe has met the key {pair[0]!r} twice, and would lose an item.")
-            items[pair[0]] = pair[1]
+            key, value = pair
+            if key in items:
+                raise ValueError(f"to_map_datapipe has met the key {key!r} twice, and would lose an item.")
+            items[key] = value
         return items
 
     def __getitem__(self, index: Any) -> Any:
@@ -214,7 +216,8 @@ def _look_up(source: Any, keys: Sequence[Any], place: int) -> Any:
 
 class MapToIterConverter(IterDataPipe[Any]):
     def __init__(self, datapipe: Any, indices: Sequence[Any] | None = None) -> None:
-        self.datapipe, self.indices = datapipe, _keys_of(datapipe) if indices is None else indices
+        self.datapipe = datapipe
+        self.indices = _keys_of(datapipe) if indices is None else indices
 
     def _order(self, places: Plan, setting: Setting) -> Plan:
         return places

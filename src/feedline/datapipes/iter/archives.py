@@ -33,7 +33,7 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
     "zip": zipfile.ZipFile,
 }
 _ENDINGS = {".tar": "tar", ".tgz": "tar", ".gz": "gzip", ".xz": "lzma", ".bz2": "bzip2", ".zip": "zip"}
-_NAME = re.compile(r"(.*?)(\.[^/]*)")
+_NAME = re.compile(r"(.*?)(\.[^/]*)")  # Splits a path at the first dot of its last part.
 
 
 def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> tuple[str, Any]:
@@ -77,12 +77,13 @@ class TarArchiveLoader(IterDataPipe[tuple[str, Any]]):
     def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
         name, stream = name_and_stream(item, "load_from_tar")
         with naming(name):
-            archive = (lease := Lease(stream)).file
+            lease = Lease(stream)
+            archive = lease.file
             if not isinstance(archive, tarfile.TarFile):
                 mode: Any = self.mode if _binary(archive, name).seekable() else self.mode.replace(":", "|")
                 archive = tarfile.open(mode=mode, fileobj=archive, tarinfo=_Header)  # noqa: SIM115
             while (header := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
                 if header.isfile():
                     yield _member(name, header.name, header.size, archive.extractfile(header), lease)
 
@@ -101,8 +102,10 @@ class ZipArchiveLoader(IterDataPipe[tuple[str, Any]]):
     def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
         name, stream = name_and_stream(item, "load_from_zip")
         with naming(name):
-            file = (lease := Lease(stream)).file
-            archive = file if isinstance(file, zipfile.ZipFile) else zipfile.ZipFile(_binary(file, name))
+            lease = Lease(stream)
+            archive = lease.file
+            if not isinstance(archive, zipfile.ZipFile):
+                archive = zipfile.ZipFile(_binary(archive, name))
             for header in archive.infolist():
                 if not header.is_dir():
                     yield _member(name, header.filename, header.file_size, archive.open(header), lease)
@@ -118,11 +121,18 @@ def _open_copy(kind: str, name: str, stream: Any) -> Any:
     return _OPENERS[kind](_binary(copy.copy(stream), name))
 
 
+def _kind_of(name: str) -> str:
+    stem, ending = os.path.splitext(redact(name).lower())
+    if stem.endswith(".tar"):
+        return "tar"
+    if ending not in _ENDINGS:
+        raise ValueError(f"The name {redact(name)} does not say how it is compressed. Pass file_type=.")
+    return _ENDINGS[ending]
+
+
 def _decompressed(kind: str | None, item: Any) -> tuple[str, Any]:
     name, stream = name_and_stream(item, "decompress")
-    stem, ending = os.path.splitext(redact(name).lower())
-    if (kind := kind or ("tar" if stem.endswith(".tar") else _ENDINGS.get(ending))) is None:
-        raise ValueError(f"The name {redact(name)} does not say how it is compressed. Pass file_type=.")
+    kind = kind or _kind_of(name)
     if isinstance(stream, File | Member):
         return name, File(redact(name), functools.partial(_open_copy, kind, name, stream))
     return name, _OPENERS[kind](_binary(stream, name))
@@ -156,7 +166,8 @@ def _samples(pairs: Iterator[tuple[str, Any]]) -> Iterator[Any]:
         if extension in sample:
             raise ValueError(f"webdataset has met {redact(path)} twice in a row.")
         sample |= {"__key__": key, extension: value}
-    yield from [sample] if sample else ()
+    if sample:
+        yield sample
 
 
 @pipe

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy as copying
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -58,7 +59,7 @@ class Zipper(_OfSeveral):
 
 class Multiplexer(Zipper):
     def _plan(self, setting: Setting) -> Plan:
-        return then(super()._plan(setting), Op("in turn", itertools.chain.from_iterable, None, user_code=False))
+        return then(super()._plan(setting), Op("in turn", itertools.chain.from_iterable, group=None, user_code=False))
 
     def __len__(self) -> int:
         return super().__len__() * len(self.datapipes)
@@ -84,6 +85,15 @@ class SampleMultiplexer(IterDataPipe[Any]):
         return sum(map(len, self.pipes_to_weights_dict))
 
 
+def _merged(merge: Callable[[Any, Any], Any], pair: tuple[Any, Any]) -> Any:
+    return merge(*pair)
+
+
+def _merged_with_key(merge: Callable[[Any, Any], Any], keyed: tuple[Any, tuple[Any, Any]]) -> tuple[Any, Any]:
+    key, pair = keyed
+    return key, merge(*pair)
+
+
 @pipe
 class IterKeyZipper(IterDataPipe[Any]):
     source_datapipe: Any
@@ -99,32 +109,36 @@ class IterKeyZipper(IterDataPipe[Any]):
         at_least(1, buffer_size=self.buffer_size)
 
     def _pairs(self, items: Iterator[Any], references: Iterator[Any]) -> Iterator[Any]:
-        waiting, key_of, fresh = OrderedDict[Any, Any](), self.ref_key_fn or self.key_fn, Fresh()
+        waiting = OrderedDict[Any, Any]()  # References that have come before their items.
+        key_of = self.ref_key_fn or self.key_fn
+        fresh = Fresh()
         for item in items:
             key = self.key_fn(item)
-            for reference in references if key not in waiting else ():
-                if (found := key_of(reference)) in waiting:
-                    raise ValueError(f"The ref_datapipe of zip_with_iter has the key {found!r} twice.")
-                if self.buffer_size is not None and len(waiting) > self.buffer_size:
-                    waiting.popitem(last=False)  # If an item does want it, that raises below.
-                waiting[found] = reference
-                if found == key:
-                    break
+            if key not in waiting:
+                for reference in references:
+                    if (found := key_of(reference)) in waiting:
+                        raise ValueError(f"The ref_datapipe of zip_with_iter has the key {found!r} twice.")
+                    if self.buffer_size is not None and len(waiting) > self.buffer_size:
+                        waiting.popitem(last=False)  # If an item does want it, that raises below.
+                    waiting[found] = reference
+                    if found == key:
+                        break
             if key not in waiting:
                 raise BufferError(
                     f"The ref_datapipe of zip_with_iter has no key {key!r}, or had it more than buffer_size items ago."
                 )
-            yield (key, (item, waiting.pop(key))) if self.keep_key else (item, waiting.pop(key))
+            pair = item, waiting.pop(key)
+            yield (key, pair) if self.keep_key else pair
             if not waiting:
                 yield fresh
 
     def _plan(self, setting: Setting) -> Plan:
-        inputs, merge = _abreast([self.source_datapipe, self.ref_datapipe], setting), self.merge_fn
+        inputs = _abreast([self.source_datapipe, self.ref_datapipe], setting)
         plan = Regroup(inputs, f"zip_with_iter({name_of(self.key_fn)})", self._pairs)
-        if merge is None:
+        if self.merge_fn is None:
             return plan
-        merged = (lambda keyed: (keyed[0], merge(*keyed[1]))) if self.keep_key else lambda pair: merge(*pair)
-        return then(plan, mapping(f"merge({name_of(merge)})", merged))
+        merged = functools.partial(_merged_with_key if self.keep_key else _merged, self.merge_fn)
+        return then(plan, mapping(f"merge({name_of(self.merge_fn)})", merged))
 
     def __len__(self) -> int:
         return len(self.source_datapipe)
@@ -162,7 +176,8 @@ class _Classified(IterDataPipe[tuple[int, Any]]):
     drop_none: bool
 
     def _plan(self, setting: Setting) -> Plan:
-        classify, numbers, drop_none = self.classifier_fn, range(self.count), self.drop_none
+        classify, drop_none = self.classifier_fn, self.drop_none
+        numbers = range(self.count)
 
         def apply(items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             for item in items:
@@ -171,7 +186,7 @@ class _Classified(IterDataPipe[tuple[int, Any]]):
                 elif number is not None or not drop_none:
                     raise ValueError(f"The classifier_fn of demux must give 0 to {numbers[-1]}, not {number!r}.")
 
-        return then(setting.plan(self.datapipe), Op(f"classify({name_of(classify)})", apply, None))
+        return then(setting.plan(self.datapipe), Op(f"classify({name_of(classify)})", apply, group=None))
 
 
 class Demultiplexer(IterDataPipe[Any]):

@@ -54,7 +54,7 @@ class UnBatcher(IterDataPipe[Any]):
         at_least(-1, unbatch_level=self.unbatch_level)
 
     def _plan(self, setting: Setting) -> Plan:
-        op = Op("unbatch", functools.partial(_unnested, self.unbatch_level), None, user_code=False)
+        op = Op("unbatch", functools.partial(_unnested, self.unbatch_level), group=None, user_code=False)
         return then(setting.plan(self.datapipe), op)
 
 
@@ -80,13 +80,16 @@ class Grouper(IterDataPipe[Any]):
 
     def _groups(self, items: Iterator[Any]) -> Iterator[Any]:
         groups: dict[Any, DataChunk[Any]] = {}
-        held, least = 0, self.guaranteed_group_size or self.group_size or 1
+        least = self.guaranteed_group_size or self.group_size or 1
+        held = 0
         for item in items:
-            key, held = self.group_key_fn(item), held + 1
+            key = self.group_key_fn(item)
+            held += 1
             groups.setdefault(key, DataChunk()).append(item)
             if len(groups[key]) != self.group_size:
                 if held != self.buffer_size:
                     continue
+                # The buffer is full, so the largest group goes. If each has one item, there is no need to search.
                 key = next(iter(groups)) if held == len(groups) else max(groups, key=lambda each: len(groups[each]))
             group = groups.pop(key)
             held -= len(group)
@@ -120,16 +123,21 @@ class BucketBatcher(IterDataPipe[Any]):
         callables(sort_key=self.sort_key)
 
     def _plan(self, setting: Setting) -> Plan:
-        plan, bucket, sort = setting.plan(self.datapipe), self.batch_size * self.batch_num, self.sort_key
-        shuffles, number = setting.shuffle is not False, setting.number(self)
+        plan = setting.plan(self.datapipe)
+        number = setting.number(self)
+        shuffles = setting.shuffle is not False
+        bucket = self.batch_size * self.batch_num
+        sort = self.sort_key
         if shuffles and (sort is None or self.bucket_num > 1):
             plan = Shuffle.of(plan, bucket * self.bucket_num, number)
         if sort is None:
             return batched(plan, self.batch_size, self.drop_last)
-        op = Op(f"sort({name_of(sort)})", lambda buckets: (item for each in buckets for item in sort(each)), None)
+        op = Op(f"sort({name_of(sort)})", lambda buckets: (item for each in buckets for item in sort(each)), group=None)
         plan = batched(then(batched(plan, bucket), op), self.batch_size, self.drop_last)
         window = self.bucket_num if self.use_in_batch_shuffle else bucket
-        return Shuffle.of(plan, window, -1 - number) if shuffles and window > 1 else plan
+        if shuffles and window > 1:
+            return Shuffle.of(plan, window, -1 - number)  # A number that no other shuffle has.
+        return plan
 
     __len__ = Batcher.__len__
 
@@ -151,7 +159,8 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
             raise ValueError("max_token_bucketize needs 0 <= min_len <= max_len <= max_token_count.")
 
     def _plan(self, setting: Setting) -> Plan:
-        measure, least, most = self.len_fn, self.min_len, self._longest
+        measure = self.len_fn  # Copied out, so that `cut` goes to a worker without the pipe.
+        least, most = self.min_len, self._longest
         limit, pads = self.max_token_count, self.include_padding
 
         def cut(windows: Iterator[list[Any]]) -> Iterator[Any]:
@@ -166,7 +175,8 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
                         yield batch
                         batch, total = DataChunk(), length
                     batch.append(window[place])
-                yield from [batch] if batch else ()
+                if batch:
+                    yield batch
 
-        op = Op(f"max_token_bucketize({limit})", cut, None, user_code=measure is not len)
+        op = Op(f"max_token_bucketize({limit})", cut, group=None, user_code=measure is not len)
         return then(batched(setting.plan(self.datapipe), self.buffer_size), op)

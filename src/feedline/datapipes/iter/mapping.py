@@ -42,14 +42,18 @@ def _on_fields(function: Callable[..., Any], columns: Any) -> Callable[[Any], An
 
 
 def _replaced(function: Callable[[Any], Any], inputs: Any, output: Any, item: Any) -> Any:
-    result, fields = function(item), list(item) if isinstance(item, tuple) else copy.copy(item)
-    first, *others = inputs if isinstance(inputs, list | tuple) else [inputs]
-    if output == -1:
+    """A copy of the item, with the result in the `output` field (-1: a new one), or else in place of the `inputs`."""
+    result = function(item)
+    fields = list(item) if isinstance(item, tuple) else copy.copy(item)
+    if output is None:
+        first, *others = inputs if isinstance(inputs, list | tuple) else [inputs]
+        fields[first] = result
+        for column in sorted(others, reverse=True):
+            del fields[column]
+    elif output == -1:
         fields.append(result)
     else:
-        fields[first if output is None else output] = result
-    for column in sorted(others, reverse=True) if output is None else ():
-        del fields[column]
+        fields[output] = result
     return tuple(fields) if isinstance(item, tuple) else fields
 
 
@@ -68,7 +72,8 @@ class Mapper(IterDataPipe[Any]):
         outputs = output_col if isinstance(output_col, list | tuple) else [output_col]
         if len(outputs) != 1 or (input_col is None and output_col is not None):
             raise ValueError("output_col names one field, and needs an input_col.")
-        self.datapipe, self.fn = datapipe, bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
+        self.datapipe = datapipe
+        self.fn = bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
         self.input_col, self.output_col = input_col, outputs[0]
 
     def _plan(self, setting: Setting) -> Plan:
@@ -102,7 +107,7 @@ class Filter(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         keeps = _on_fields(self.filter_fn, self.input_col)
-        op = Op(f"filter({name_of(self.filter_fn)})", lambda items: (item for item in items if keeps(item)), None)
+        op = Op(f"filter({name_of(self.filter_fn)})", lambda items: (item for item in items if keeps(item)), group=None)
         return then(setting.plan(self.datapipe), op)
 
 
@@ -113,20 +118,16 @@ def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
         if isinstance(result, Sequence):
             yield list(result)
             continue
-        head, rest = [], map(copied, result)  # A generator may fill one buffer again and again.
+        head = []
+        rest = map(copied, result)  # A generator may fill one buffer again and again.
         for item in rest:
             head.append(item)
             room -= size_of(item) + 256
             if room < 0:
-                yield (item for part in (head, rest) for item in part)
+                yield (item for part in (head, rest) for item in part)  # Unlike a chain, a generator never pickles.
                 break
         else:
             yield head
-
-
-def _flattened(upstream: Plan, name: str, function: Callable[[Any], Any]) -> Plan:
-    op = Op(name, lambda items: _unrolled(function(item) for item in items), None)
-    return Expand(then(upstream, op), "flatten", None)
 
 
 @pipe
@@ -140,8 +141,9 @@ class FlatMapper(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         function = self.fn or (lambda *fields: fields[0] if len(fields) == 1 else fields)
-        name = f"flatmap({name_of(function)})"
-        return _flattened(setting.plan(self.datapipe), name, _on_fields(function, self.input_col))
+        expand = _on_fields(function, self.input_col)
+        op = Op(f"flatmap({name_of(function)})", lambda items: _unrolled(expand(item) for item in items), group=None)
+        return Expand(then(setting.plan(self.datapipe), op), "flatten", expand=None)
 
 
 @pipe
@@ -156,14 +158,17 @@ class BatchMapper(IterDataPipe[Any]):
         at_least(1, batch_size=self.batch_size)
 
     def _plan(self, setting: Setting) -> Plan:
-        function, columns = self.fn, self.input_col
-        fields = _on_fields((lambda *many: list(many)) if isinstance(columns, list | tuple) else lambda x: x, columns)
+        function = self.fn
+        if isinstance(self.input_col, list | tuple):
+            fields = _on_fields(lambda *many: list(many), self.input_col)
+        else:
+            fields = _on_fields(lambda one: one, self.input_col)
 
         def apply(batches: Iterator[list[Any]]) -> Iterator[Any]:
             return itertools.chain.from_iterable(function([fields(item) for item in batch]) for batch in batches)
 
         upstream = batched(setting.plan(self.datapipe), self.batch_size, wrap=list)
-        return then(upstream, Op(f"map_batches({name_of(function)})", apply, None))
+        return then(upstream, Op(f"map_batches({name_of(function)})", apply, group=None))
 
 
 @pipe

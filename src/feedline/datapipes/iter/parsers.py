@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import json
@@ -44,17 +45,20 @@ def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
             raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
 
 
+def _contents(items: Iterator[Any]) -> Iterator[tuple[str, Any]]:
+    return (pair for item in items for pair in _pieces(item, None))
+
+
 @pipe
 class StreamReader(IterDataPipe[tuple[str, Any]]):
     datapipe: Any
     chunk: int | None = None
 
     def _plan(self, setting: Setting) -> Plan:
-        upstream, size = setting.plan(self.datapipe), self.chunk
-        if size is not None:
-            return Expand(upstream, f"read in pieces of {size}", lambda item: _pieces(item, size))
-        whole = Op("read", lambda items: (pair for item in items for pair in _pieces(item, None)), None, False)
-        return then(upstream, whole)
+        upstream = setting.plan(self.datapipe)
+        if self.chunk is None:
+            return then(upstream, Op("read", _contents, group=None, user_code=False))
+        return Expand(upstream, f"read in pieces of {self.chunk}", functools.partial(_pieces, size=self.chunk))
 
 
 @pipe
@@ -74,14 +78,15 @@ class LineReader(IterDataPipe[Any]):
     def _lines(self, item: Any) -> Iterator[Any]:
         name, stream = name_and_stream(item, "readlines")
         with reading(name, stream) as file:
-            text, number = _is_text(file), 0
-            lines = as_text(file, name, self.encoding, self.errors, "") if self.decode and not text else file
-            ends = ("\r\n" if text or self.decode else b"\r\n") if self.strip_newline else None
-            skipped, with_path = self.skip_lines, self.return_path
+            text = _is_text(file)
+            lines = as_text(file, name, self.encoding, self.errors, newline="") if self.decode and not text else file
+            ends = "\r\n" if text or self.decode else b"\r\n"
+            skipped, strips, with_path = self.skip_lines, self.strip_newline, self.return_path
+            number = 0
             try:
                 for number, line in enumerate(limits.lines(lines, redact(name)), 1):
                     if number > skipped:
-                        line = line.rstrip(ends) if ends else line
+                        line = line.rstrip(ends) if strips else line
                         yield (name, line) if with_path else line
             except UnicodeDecodeError as error:
                 raise _undecodable(error, name, number) from None
@@ -100,9 +105,13 @@ def _is_comma_separated(lines: list[str]) -> bool:
 class _CsvRows:
     """The rows of one file that are not empty. With `header`, from the header on, past any title."""
 
-    def __init__(self, lines: Iterable[str], name: str, skip: int, header: bool, options: dict[str, Any]) -> None:
-        self._lines, self._name, self._skip, self._header, self._options = iter(lines), name, skip, header, options
-        self._head: list[str] = []
+    def __init__(self, lines: Iterable[str], name: str, skip: int, options: dict[str, Any], *, header: bool) -> None:
+        self._lines = iter(lines)
+        self._name = name
+        self._skip = skip
+        self._options = options
+        self._header = header
+        self._head: list[str] = []  # The lines that the layout is judged by.
         self._reader: Any = None
 
     @property
@@ -112,13 +121,15 @@ class _CsvRows:
     def _open(self) -> None:
         self._head.extend(itertools.islice(self._lines, self._skip + _SAMPLE_LINES + 1))
         options = dict(self._options) if "dialect" in self._options else {"strict": True, **self._options}
-        self._skip += bool(self._head) and self._head[0].lstrip('"').startswith("sep=")
+        if self._head and self._head[0].lstrip('"').startswith("sep="):  # Excel's note of the separator.
+            self._skip += 1
         table = self._head[self._skip :]
         if "dialect" not in options and any(line.strip(",; \t\r\n") for line in table):
             stated = options.get("delimiter") or ("," if _is_comma_separated(table) else None)
             layout = sniff("".join(table).encode(errors="replace"), self._name, "utf-8", stated)
             options = {"delimiter": layout.separator, "skipinitialspace": layout.padded and self._header, **options}
-            self._skip += layout.lines_above if self._header else 0
+            if self._header:
+                self._skip += layout.lines_above
         csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_LINE))
         self._reader = csv.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
 
@@ -126,6 +137,7 @@ class _CsvRows:
         try:
             self._open()
             for row in self._reader:
+                # Under QUOTE_NONNUMERIC a cell may be the number 0. \x1a is the end-of-file mark of DOS.
                 if (any(row) or 0 in row) and (len(row) > 1 or str(row[0]).strip(" \t\x1a")):
                     yield row
         except UnicodeDecodeError as error:
@@ -150,18 +162,21 @@ class CSVParser(IterDataPipe[Any]):
         **fmtparams: Any,
     ) -> None:
         at_least(0, skip_lines=skip_lines)
-        self.source_datapipe, self.skip_lines, self.return_path = source_datapipe, skip_lines, return_path
-        self.encoding, self.errors, self.as_tuple, self.fmtparams = encoding, errors, as_tuple, fmtparams
+        self.source_datapipe = source_datapipe
+        self.skip_lines = skip_lines
+        self.encoding, self.errors = encoding, errors
+        self.return_path, self.as_tuple = return_path, as_tuple
+        self.fmtparams = fmtparams
         self.fmtparams.pop("decode", None)  # torchdata's switch: there is no parsing without it.
 
     def _shaped(self, lines: Iterable[str], name: str) -> Iterable[Any]:
-        rows = _CsvRows(lines, name, self.skip_lines, False, self.fmtparams)
+        rows = _CsvRows(lines, name, self.skip_lines, self.fmtparams, header=False)
         return map(tuple, rows) if self.as_tuple else rows
 
     def _rows(self, item: Any) -> Iterator[Any]:
         name, stream = name_and_stream(item, "parse_csv")
         with reading(name, stream) as file:
-            text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, "")
+            text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, newline="")
             rows = self._shaped(limits.lines(text, redact(name)), name)
             yield from zip(itertools.repeat(name), rows) if self.return_path else rows
 
@@ -173,10 +188,12 @@ class CSVDictParser(CSVParser):
     def _shaped(self, lines: Iterable[str], name: str) -> Iterator[dict[Any, Any]]:
         options = dict(self.fmtparams)
         names, rest_key, rest_value = (options.pop(key, None) for key in ("fieldnames", "restkey", "restval"))
-        source = _CsvRows(lines, name, self.skip_lines, names is None and not self.skip_lines, options)
+        source = _CsvRows(lines, name, self.skip_lines, options, header=names is None and not self.skip_lines)
         rows = iter(source)
-        names = [cell.strip() for cell in next(rows, [])] if names is None else names
-        if len(set(filter(None, names))) < len(list(filter(None, names))):
+        if names is None:
+            names = [cell.strip() for cell in next(rows, [])]
+        named = [column for column in names if column]
+        if len(set(named)) < len(named):
             raise source.fault(f"two of the columns {names} have one name.")
         for row in rows:
             record = dict(zip(names, row, strict=False))
@@ -199,7 +216,7 @@ def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
         except UnicodeDecodeError as error:
             raise _undecodable(error, name, 0, ' to open_files, with mode="r"') from None
         except json.JSONDecodeError as error:
-            hint = " For JSON Lines, use readlines and map(json.loads)." * (error.msg == "Extra data")
+            hint = " For JSON Lines, use readlines and map(json.loads)." if error.msg == "Extra data" else ""
             raise ValueError(f"Cannot parse line {error.lineno} of {redact(name)}: {error.msg}.{hint}") from None
         except RecursionError:
             raise ValueError(f"Cannot parse {redact(name)}: it is nested too deeply.") from None

@@ -24,11 +24,14 @@ class ShardingFilter(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         """Only the last filter on a path counts, since a second would lose items."""
-        rank, world, upstream = setting.rank, setting.world, setting.but(world=1).plan(self.source_datapipe)
-        return marked(upstream if world == 1 else Stride(upstream, Part(rank, world, of_ranks=True)))
+        plan = setting.but(world=1).plan(self.source_datapipe)
+        if setting.world > 1:
+            plan = Stride(plan, Part(setting.rank, setting.world, of_ranks=True))
+        return marked(plan)
 
     def __len__(self) -> int:
-        (rank, world), token = counting_for.get(), counting_for.set((0, 1))
+        rank, world = counting_for.get()
+        token = counting_for.set((0, 1))
         try:
             return len(range(rank, len(self.source_datapipe), world))
         finally:
@@ -91,9 +94,8 @@ class InMemoryCacheHolder(IterDataPipe[Any]):
         self._store = Store(math.inf if self.size is None else self.size * 2**20)
 
     def _plan(self, setting: Setting) -> Plan:
-        return Cached(
-            setting.plan(self.source_dp), self._store, (setting.shuffle is False, setting.rank, setting.world)
-        )
+        owner = (setting.shuffle is False, setting.rank, setting.world)
+        return Cached(setting.plan(self.source_dp), self._store, owner)
 
     def __len__(self) -> int:
         return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len(self.source_dp)

@@ -32,7 +32,8 @@ class Shuffler(IterDataPipe[Any]):
 
     def __post_init__(self) -> None:
         at_least(1, buffer_size=self.buffer_size)
-        self.datapipe = UnBatcher(self.datapipe, self.unbatch_level) if self.unbatch_level else self.datapipe
+        if self.unbatch_level:
+            self.datapipe = UnBatcher(self.datapipe, self.unbatch_level)
 
     def _plan(self, setting: Setting) -> Plan:
         upstream = setting.plan(self.datapipe)
@@ -99,7 +100,9 @@ class LengthSetter(IterDataPipe[Any]):
 @functools.lru_cache(4)
 def _lots(weights: tuple[float, ...], total: int, seed: Any) -> np.ndarray:
     """The part of each item: drawn by what the parts still lack. It is torchdata's split for the same seed."""
-    rng, lots, parts = random.Random(seed), np.empty(total, np.int16), range(len(weights))
+    rng = random.Random(seed)
+    lots = np.empty(total, np.int16)
+    parts = range(len(weights))
     lacking = [weight * total / sum(weights) for weight in weights]
     for number in range(total):
         lots[number] = part = rng.choices(parts, lacking)[0]

@@ -81,7 +81,8 @@ class FileLister(_Lister):
     def _list(self, root: Any) -> Iterator[str]:
         root = os.path.abspath(root) if self.abspath else os.fspath(root)
         if os.path.isfile(root):
-            yield from [root] if _matches(os.path.basename(root), self.masks) else ()
+            if _matches(os.path.basename(root), self.masks):
+                yield root
             return
         for folder, folders, names in os.walk(root, onerror=_reraise):
             folders[:] = sorted(folders) if self.recursive else []
@@ -96,11 +97,13 @@ class FSSpecFileLister(_Lister):
         self.root, self.masks, self.options = root, masks, kwargs
 
     def _list(self, root: Any) -> Iterator[str]:
-        system, path = file_system(root := os.fspath(root), self.options)
+        root = os.fspath(root)
+        system, path = file_system(root, self.options)
         paths = retrying(lambda: None if system.isfile(path) else sorted(system.ls(path, detail=False)), root)
         if paths is None:
             yield root
-        for found in paths or ():
+            return
+        for found in paths:
             if _matches(found, self.masks):
                 yield system.unstrip_protocol(found) if is_url(root) else found
 
@@ -119,13 +122,15 @@ class FileOpener(IterDataPipe[tuple[str, Any]]):
     def __post_init__(self) -> None:
         if self.mode not in ("r", "t", "rt", "b", "rb") or ("b" in self.mode and self.encoding):
             raise ValueError(f'mode must be "r", or "b" without an encoding, not {self.mode!r}.')
-        self.datapipe = [self.datapipe] if isinstance(self.datapipe, str | os.PathLike) else self.datapipe
+        if isinstance(self.datapipe, str | os.PathLike):
+            self.datapipe = [self.datapipe]
 
     def _plan(self, setting: Setting) -> Plan:
         binary, encoding = "b" in self.mode, self.encoding
 
         def opened(path: Any) -> tuple[str, File]:
-            return (path := os.fspath(path)), File(path, functools.partial(_open_local, path, binary, encoding))
+            path = os.fspath(path)
+            return path, File(path, functools.partial(_open_local, path, binary, encoding))
 
         return then(_paths(self.datapipe, setting), mapping("open files", opened, user_code=False))
 
@@ -150,13 +155,16 @@ class FSSpecFileOpener(IterDataPipe[tuple[str, Any]]):
     def __init__(
         self, source_datapipe: Any, mode: str = "r", *, kwargs_for_open: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self.source_datapipe, self._how = source_datapipe, (kwargs, mode, kwargs_for_open or {})
+        self.source_datapipe = source_datapipe
+        self.mode = mode
+        self.options = kwargs
+        self.kwargs_for_open = kwargs_for_open or {}
 
     def _plan(self, setting: Setting) -> Plan:
-        how = self._how
+        options, mode, how = self.options, self.mode, self.kwargs_for_open
 
         def opened(url: str) -> tuple[str, File]:
-            return url, File(redact(url), functools.partial(_open_by_fsspec, url, *how))
+            return url, File(redact(url), functools.partial(_open_by_fsspec, url, options, mode, how))
 
         return then(_paths(self.source_datapipe, setting), mapping("open by fsspec", opened, user_code=False))
 
@@ -187,7 +195,8 @@ class HttpReader(IterDataPipe[tuple[str, Any]]):
                     continue
                 yield url, File(redact(url), functools.partial(_open_url, url, options, known))
 
-        op = Op("read from HTTP", opened, None if skips else 1, user_code=skips)
+        # Asking the server first is slow and decides which items there are, so it is treated as user code.
+        op = Op("read from HTTP", opened, group=None if skips else 1, user_code=skips)
         return then(_paths(self.source_datapipe, setting), op)
 
     def __len__(self) -> int:
