@@ -36,7 +36,9 @@ def send(end: socket.socket, message: bytes, descriptors: Sequence[int] = ()) ->
     header = _LENGTH.pack(len(message))
     if descriptors:
         socket.send_fds(end, [header], descriptors)
-    end.sendall(message if descriptors else header + message)
+        end.sendall(message)
+    else:
+        end.sendall(header + message)
 
 
 def receive(end: socket.socket) -> tuple[bytes, list[int]]:
@@ -46,7 +48,9 @@ def receive(end: socket.socket) -> tuple[bytes, list[int]]:
         if flags & socket.MSG_CTRUNC:
             raise OSError("Too many files are open to receive a batch from a worker. Raise `ulimit -n`.")
         try:
-            return _exactly(end, _LENGTH.unpack(header + _exactly(end, _LENGTH.size - len(header)))[0]), descriptors
+            header += _exactly(end, _LENGTH.size - len(header))
+            (length,) = _LENGTH.unpack(header)
+            return _exactly(end, length), descriptors
         except EOFError:
             for descriptor in descriptors:
                 os.close(descriptor)

@@ -12,13 +12,12 @@ import weakref
 from collections import defaultdict, deque
 from typing import Any
 
-import numpy as np
 import torch
 
 from feedline.core import buffers
 from feedline.core.errors import locate, missing_extra
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError, size_of
-from feedline.execution.pickling import dumps, dumps_by_value, packed, sendable
+from feedline.execution.pickling import Pickled, dumps, dumps_by_value, packed, sendable
 
 
 def connected_ray() -> Any:
@@ -31,11 +30,6 @@ def connected_ray() -> Any:
     return ray
 
 
-def _as_arrays(pickled: tuple[bytes, list[pickle.PickleBuffer]]) -> tuple[bytes, list[np.ndarray]]:
-    """Ray moves arrays without pickling them again."""
-    return pickled[0], [np.frombuffer(buffer.raw(), np.uint8) for buffer in pickled[1]]
-
-
 def _explained(error: BaseException | None) -> BaseException | None:
     if isinstance(error, FileNotFoundError):
         advice = "every node needs the data and FEEDLINE_CACHE at the same paths, on shared or remote storage"
@@ -46,28 +40,32 @@ def _explained(error: BaseException | None) -> BaseException | None:
 
 
 class _Actor:
-    def __init__(self, plan: tuple[bytes, list[np.ndarray]], folder: str, lane: int, lanes: int) -> None:
+    """What goes to and fro is `Pickled`, since Ray moves arrays without pickling them again."""
+
+    def __init__(self, plan: Pickled, folder: str, lane: int, lanes: int) -> None:
         torch.set_num_threads(1)
-        buffers.current_pool.set(pool := buffers.BufferPool(spare=4))
+        self._pool = buffers.BufferPool(spare=4)
+        buffers.current_pool.set(self._pool)
         with contextlib.suppress(OSError):  # Relative paths mean the same here, if this node has the folder.
             os.chdir(folder)
-        self._pool, self._failure = pool, None
+        self._failure = None
         try:
-            self._worker = pickle.loads(plan[0], buffers=[array.copy() for array in plan[1]])
+            self._worker = pickle.loads(plan.body, buffers=[array.copy() for array in plan.arrays])
             self._worker.start(lane, lanes)
         except Exception as error:
             self._failure = error
 
-    def run(self, message: bytes) -> tuple[tuple[bytes, list[np.ndarray]], float, int]:
+    def run(self, message: bytes) -> tuple[Pickled, float, int]:
         buffers.current_pool.set(self._pool)
-        began, jobs = time.perf_counter(), pickle.loads(message)
+        began = time.perf_counter()
+        jobs = pickle.loads(message)
         made = [Outcome(error=self._failure)] * len(jobs) if self._failure else list(self._worker.run(jobs))
         rows = [packed(Outcome(value, _explained(error), report)) for value, error, report in made]
         try:
             pickled = dumps(rows, buffers.SMALL)
         except Exception:
             pickled = dumps(list(map(sendable, rows)), buffers.SMALL)
-        return _as_arrays(pickled), time.perf_counter() - began, size_of(made[0].value)
+        return pickled, time.perf_counter() - began, size_of(made[0].value)
 
 
 def _kill(actors: dict[int, Any], owner: int) -> None:
@@ -80,8 +78,9 @@ class Cluster:
     """Each actor reserves a CPU while some are free. Others reserve none, so that a lost node stalls nothing."""
 
     def __init__(self, worker: Worker, lanes: int) -> None:
-        self.lanes, self._ray = lanes, connected_ray()
-        self._plan = self._ray.put(_as_arrays(dumps_by_value(worker, buffers.SMALL)))
+        self.lanes = lanes
+        self._ray = connected_ray()
+        self._plan = self._ray.put(dumps_by_value(worker, buffers.SMALL))
         self._free = int(self._ray.available_resources().get("CPU", 0))
         self._actors: dict[int, Any] = {}
         self._replies: defaultdict[int, deque[Any]] = defaultdict(deque)
@@ -92,8 +91,9 @@ class Cluster:
     def submit(self, lane: int, jobs: list[Any]) -> None:
         if lane not in self._actors:
             kind = self._kind.options(num_cpus=int(self._free > 0), scheduling_strategy="SPREAD")
-            self._actors[lane], self._free = kind.remote(self._plan, os.getcwd(), lane, self.lanes), self._free - 1
-        self._replies[lane].append(self._actors[lane].run.remote(dumps_by_value(jobs, sys.maxsize)[0]))
+            self._actors[lane] = kind.remote(self._plan, os.getcwd(), lane, self.lanes)
+            self._free -= 1
+        self._replies[lane].append(self._actors[lane].run.remote(dumps_by_value(jobs).body))
 
     def receive(self, lane: int, timeout: float | None) -> Reply:
         errors = self._ray.exceptions

@@ -53,7 +53,8 @@ def map_leaves(change: Callable[[Any], Any], batch: Any) -> Any:
         changed = {key: map_leaves(change, value) for key, value in batch.items()}
         if type(batch) is dict or not isinstance(batch, MutableMapping):
             return changed
-        (twin := copy.copy(batch)).update(changed)
+        twin = copy.copy(batch)
+        twin.update(changed)
         return twin
     own_way = type(batch) is Untoned or hasattr(batch, "to") or hasattr(batch, "pin_memory")
     if own_way or not isinstance(batch, list | tuple):
@@ -93,7 +94,8 @@ class Mover:
 
     def __init__(self, device: torch.device | None, pool: buffers.BufferPool) -> None:
         self._device, self._pool = device, pool
-        self._side, self.working = SideStream(device), SideStream(device)  # For copies, and for making batches.
+        self._side = SideStream(device)  # For copies.
+        self.working = SideStream(device)  # For making batches.
         self._thread: ThreadPoolExecutor | None = None
 
     def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -109,8 +111,9 @@ class Mover:
             return leaf._replace(pixels=self._send(held, leaf.pixels)).finished()
         if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
             return leaf
-        held.append(self._pinned(leaf))
-        return held[-1] if self._device is None else held[-1].to(self._device, non_blocking=self._device.type == "cuda")
+        pinned = self._pinned(leaf)
+        held.append(pinned)  # Until the copy has ended.
+        return pinned if self._device is None else pinned.to(self._device, non_blocking=self._device.type == "cuda")
 
     def _move(self, batch: Any) -> Any:
         held: list[torch.Tensor] = []

@@ -22,7 +22,9 @@ class Dispatcher:
     """
 
     def __init__(self, prefetcher: Prefetcher, works: Sequence[Callable[[Any], Any]], ahead: int) -> None:
-        self._prefetcher, self._works, self._ahead = prefetcher, list(works), ahead
+        self._prefetcher = prefetcher
+        self._works = list(works)
+        self._ahead = ahead
         self._lanes = itertools.cycle(range(prefetcher.executor.lanes))
 
     def _outcome(self, ticket: list[Outcome]) -> Outcome:
@@ -34,13 +36,23 @@ class Dispatcher:
     def run(self, work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         """A job whose result cannot be pickled, such as an open file, is run again here."""
         number = next((n for n, known in enumerate(self._works) if known is work), None)
-        waiting: deque[tuple[list[Outcome], Any, Any]] = deque()
-        failure, misses = None, 0
-        while number is not None:
+        if number is not None:
+            yield from self._run_on_workers(number, jobs)
+        yield from run_inline(work, jobs)
+
+    def _run_on_workers(self, number: int, jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """It leaves the rest of the jobs if their results keep failing to come back."""
+        work = self._works[number]
+        waiting: deque[tuple[list[Outcome], Any, Any]] = deque()  # A job's ticket, the job and its note.
+        failure = None
+        misses = 0
+        while True:
+            room = self._ahead - len(waiting) if misses < _MISSES else 0
             try:
-                for job, note in itertools.islice(jobs, self._ahead - len(waiting) if misses < _MISSES else 0):
-                    waiting.append(([], job, note))
-                    self._prefetcher.put(next(self._lanes), (number, job), waiting[-1][0])
+                for job, note in itertools.islice(jobs, room):
+                    ticket: list[Outcome] = []
+                    waiting.append((ticket, job, note))
+                    self._prefetcher.put(next(self._lanes), (number, job), ticket)
             except Exception as error:  # It is raised in its turn, after the rows before it.
                 failure = failure or error
             if not waiting:
@@ -54,4 +66,3 @@ class Dispatcher:
             yield work(job) if misses else value, note
         if failure is not None:
             raise failure
-        yield from run_inline(work, jobs)

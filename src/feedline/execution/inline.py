@@ -16,7 +16,8 @@ class Inline:
     lanes = 1
 
     def __init__(self, run: Callable[[list[Any]], list[Outcome]]) -> None:
-        self._run, self._tasks = run, deque[list[Any]]()
+        self._run = run
+        self._tasks: deque[list[Any]] = deque()
 
     def submit(self, lane: int, jobs: list[Any]) -> None:
         self._tasks.append(jobs)

@@ -14,11 +14,12 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.core.errors import locate
 from feedline.core.torch_private import wraps_no_memory
@@ -28,6 +29,11 @@ _NUMPY_TYPES = {
     torch.from_numpy(np.empty(0, code)).dtype
     for code in ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
 }
+
+
+class Pickled(NamedTuple):
+    body: bytes
+    arrays: list[NDArray[np.uint8]]  # The buffers that were left out of it, as views. `pickle.loads` needs them.
 
 
 def _from_bytes(data: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -57,13 +63,8 @@ def _reduce_tensor(tensor: Any) -> Any:
     dense = tensor.as_subclass(torch.Tensor).permute(order).contiguous()
     if dense.dtype not in _NUMPY_TYPES:
         dense = dense.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dense.dtype.itemsize])
-    return _restore, (
-        dense,
-        tensor.dtype,
-        [order.index(axis) for axis in range(tensor.ndim)],
-        kind,
-        vars(tensor),
-    )
+    axes = [order.index(axis) for axis in range(tensor.ndim)]
+    return _restore, (dense, tensor.dtype, axes, kind, vars(tensor))
 
 
 class _ByName(pickle.Pickler):
@@ -102,33 +103,34 @@ class _ForNewProcess(_ByValue):
         return super().reducer_override(value)
 
 
-def _dumps(pickler: Any, value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
-    file, left_out = io.BytesIO(), list[pickle.PickleBuffer]()
+def _dumps(pickler: Any, value: Any, least: int) -> Pickled:
+    file = io.BytesIO()
+    left_out: list[NDArray[np.uint8]] = []
 
     def keep_in(buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes < least:
             return True
-        left_out.append(buffer)
+        left_out.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
     pickler(file, 5, buffer_callback=keep_in).dump(value)
-    return file.getvalue(), left_out
+    return Pickled(file.getvalue(), left_out)
 
 
-def dumps(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
-    """The pickle, and the buffers of `least` bytes or more that it leaves out."""
+def dumps(value: Any, least: int = sys.maxsize) -> Pickled:
+    """The pickle, and the buffers of `least` bytes or more that it leaves out. By default it leaves out none."""
     try:
         return _dumps(_ByName, value, least)
     except (pickle.PicklingError, AttributeError):
         return dumps_by_value(value, least)
 
 
-def dumps_by_value(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+def dumps_by_value(value: Any, least: int = sys.maxsize) -> Pickled:
     """As `dumps`, for a process that cannot import the main script."""
     return _dumps(_ByValue, value, least)
 
 
-def dumps_for_new_process(value: Any, least: int) -> tuple[bytes, list[pickle.PickleBuffer]]:
+def dumps_for_new_process(value: Any, least: int) -> Pickled:
     """As `dumps`, while `multiprocessing` is starting the process."""
     _ForNewProcess.dispatch_table.maps[0] = ForkingPickler(io.BytesIO()).dispatch_table  # Imports add to it.
     return _dumps(_ForNewProcess, value, least)
@@ -171,23 +173,19 @@ class PackedError:
         with contextlib.suppress(Exception):
             parts = cloudpickle.dumps((error.args, vars(error)))
             whole = pickle.dumps(error)
+        # A spawned worker has imported the main script under another name.
         lineage = [
             (kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__) for kind in type(error).__mro__
         ]
-        self._fields = (
-            whole,
-            parts,
-            lineage,
-            str(error),
-            getattr(error, "__notes__", []),
-            "".join(traceback.format_exception(error)),
-        )
+        trace = "".join(traceback.format_exception(error))
+        self._fields = whole, parts, lineage, str(error), getattr(error, "__notes__", []), trace
 
     def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...]]:
         return _unpack_error, self._fields
 
 
 def packed(outcome: Outcome) -> tuple[Any, ...]:
+    """Its fields, to be pickled."""
     return outcome.value, outcome.error and PackedError(outcome.error), outcome.report
 
 

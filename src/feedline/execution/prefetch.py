@@ -54,12 +54,17 @@ class Prefetcher:
         revive: Callable[[int, Any], Any],
         memory: int | None = None,
     ) -> None:
-        self._limit, self.times = memory, Times()
-        self.executor, self._ahead, self._timeout = executor, ahead, timeout or None
-        self._flexible, self._revive = flexible, revive
-        self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
+        self.executor = executor
+        self.times = Times()
         self.waiting: deque[tuple[int, Any, Any]] = deque()  # Lane, job, and the caller's note on it.
-        self._group, self._stopped = 1, False
+        self._ahead = ahead
+        self._timeout = timeout or None
+        self._flexible = flexible
+        self._revive = revive
+        self._limit = memory
+        self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
+        self._stopped = False
+        self._group = 1  # The jobs in a task.
         self._window = min(ahead, executor.lanes) if flexible else ahead  # Until we know the size of a batch.
 
     @property
@@ -104,7 +109,8 @@ class Prefetcher:
         return number, job, note, lane.ready.popleft()
 
     def _receive(self, number: int, timeout: float | None) -> None:
-        lane, began = self._lanes[number], time.perf_counter()
+        lane = self._lanes[number]
+        began = time.perf_counter()
         try:
             reply = self.executor.receive(number, timeout)
         except WorkerDiedError as death:
@@ -116,7 +122,8 @@ class Prefetcher:
                 log.warning("%s Starting another, and making its batches again.", death)
                 self._resubmit(number)
         else:
-            lane.running, lane.deaths = lane.running - len(reply.outcomes), 0
+            lane.running -= len(reply.outcomes)
+            lane.deaths = 0
             lane.ready += reply.outcomes
             self._adapt(reply)
             self.times.waited += time.perf_counter() - began
@@ -126,7 +133,8 @@ class Prefetcher:
         """Put the value that `get` will give next through `change` now, if it is ready."""
         if self._stopped or not self.waiting:
             return
-        lane = self._lanes[number := self.waiting[0][0]]
+        number, _, _ = self.waiting[0]
+        lane = self._lanes[number]
         if lane.running and not lane.ready:
             with contextlib.suppress(TimeoutError):
                 self._receive(number, 0)
@@ -142,7 +150,9 @@ class Prefetcher:
         """One job to a task, so that another death points at one job."""
         jobs = [job for lane, job, _ in self.waiting if lane == number]
         lane = self._lanes[number]
-        lane.unsent, lane.running, lane.ready = [], len(jobs), deque()
+        lane.unsent.clear()
+        lane.ready.clear()
+        lane.running = len(jobs)
         for position, job in enumerate(jobs):
             self.executor.submit(number, [job if position else self._revive(number, job)])
 
@@ -156,5 +166,5 @@ class Prefetcher:
             by_time = int(_TASK_SECONDS * len(reply.outcomes) / max(reply.seconds, 1e-9))
             self._group = max(1, min(by_time, _TASK_BYTES // nbytes, _TASK_JOBS, 4 * self._group))
         self._window = self._ahead * self._group
-        if self._window * nbytes > 64 * _TASK_BYTES:
+        if self._window * nbytes > 64 * _TASK_BYTES:  # Less is always allowed, without asking for the free memory.
             self._window = max(1, min(self._window, self._memory // nbytes))

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import pickle
 import select
 import signal
 import socket
-import sys
 import time
 import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
-
-import numpy as np
 
 from feedline.core import shared_memory
 from feedline.core.buffers import SMALL
 from feedline.execution import channel, worker_process
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError
 from feedline.execution.pickling import dumps, dumps_for_new_process
-from feedline.execution.transport import Receiver
+from feedline.execution.transport import Receiver, aligned
 
 _PULSE_SECONDS = 0.5  # A dead worker's channel stays open if a child of its own holds it, so we also ask.
 
@@ -43,26 +39,30 @@ class _Parcel:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._descriptor, self._edges = -1, list[tuple[int, int]]()
+        self._descriptor = -1
+        self._edges: list[tuple[int, int]] = []  # Of each array in the shared copy.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        body, left_out = dumps_for_new_process(self._worker, SMALL)
-        sizes = [buffer.raw().nbytes for buffer in left_out]
-        starts = [0, *itertools.accumulate(-(-size // 64) * 64 for size in sizes)]
-        edges = [(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        if edges != self._edges and edges:
-            self._descriptor, self._edges = shared_memory.create(starts[-1]), edges
+        body, arrays = dumps_for_new_process(self._worker, SMALL)
+        edges, size = [], 0
+        for array in arrays:
+            edges.append((size, size + array.nbytes))
+            size += aligned(array.nbytes)
+        if edges and edges != self._edges:
+            self._descriptor = shared_memory.create(size)
+            self._edges = edges
             weakref.finalize(self, os.close, self._descriptor)
-            whole = shared_memory.attach(self._descriptor, starts[-1])
-            for (start, stop), buffer in zip(edges, left_out, strict=True):
-                whole[start:stop] = np.frombuffer(buffer.raw(), np.uint8)
+            whole = shared_memory.attach(self._descriptor, size)
+            for (start, stop), array in zip(edges, arrays, strict=True):
+                whole[start:stop] = array
         return _unpack, (body, DupFd(self._descriptor) if edges else None, edges)
 
 
 class _Child:
     def __init__(self, context: Any, worker: Any, lane: int, lanes: int, spare: int) -> None:
         self.end, theirs = channel.open_channel()
-        self.receiver, self.started = Receiver(self.end), False
+        self.receiver = Receiver(self.end)
+        self.started = False
         self.process = context.Process(
             target=worker_process.main,
             args=(worker, theirs, lane, lanes, spare),
@@ -91,7 +91,7 @@ class _Child:
 
 
 def _end(children: dict[int, _Child], owner: int) -> None:
-    """Closing its channel tells a worker to go."""
+    """Closing its channel tells a worker to go. A fork of the `owner` leaves them alone."""
     ending = list(children.values()) if os.getpid() == owner else []
     children.clear()
     for child in ending:
@@ -129,7 +129,7 @@ class Processes:
         if child is None:
             child = self._children[lane] = _Child(self._context, self._worker, lane, self.lanes, self._spare)
         with contextlib.suppress(ConnectionError):  # `receive` finds out that it has died.
-            channel.send(child.end, dumps((self._generation, jobs, child.receiver.returned()), sys.maxsize)[0])
+            channel.send(child.end, dumps((self._generation, jobs, child.receiver.returned())).body)
 
     def receive(self, lane: int, timeout: float | None) -> Reply:
         child = self._children[lane]
@@ -140,8 +140,10 @@ class Processes:
                 message = child.receiver.receive()
                 if message == worker_process.STARTED:
                     child.started = True
-                elif message is not None and message[0] == self._generation:
-                    return Reply([Outcome(*row) for row in message[1]], *message[2:])
+                elif message is not None:
+                    generation, rows, seconds, nbytes = message
+                    if generation == self._generation:
+                        return Reply([Outcome(*row) for row in rows], seconds, nbytes)
         except EOFError:
             _end({lane: self._children.pop(lane)}, os.getpid())
         what = f"DataLoader worker {lane} (pid {child.process.pid}) {_cause(child.process.exitcode)}"

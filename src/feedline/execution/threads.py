@@ -44,16 +44,19 @@ class Threads:
 
 
 class _Task:
+    """What the threads of one pool call. Each starts the worker before its first jobs."""
+
     def __init__(self, worker: Worker, lanes: int) -> None:
         self._worker, self._lanes = worker, lanes
-        self._thread, self._numbers = threading.local(), itertools.count()
+        self._thread = threading.local()
+        self._numbers = itertools.count()
 
     def __call__(self, jobs: list[Any]) -> Reply:
         if not hasattr(self._thread, "started"):
             try:
                 self._worker.start(next(self._numbers) % self._lanes, self._lanes)
             except Exception as error:
-                return Reply([Outcome(error=error)] * len(jobs), 1.0, 0)
+                return Reply([Outcome(error=error)] * len(jobs), seconds=1.0, nbytes=0)
             self._thread.started = True
         began = time.perf_counter()
         outcomes = list(self._worker.run(jobs))

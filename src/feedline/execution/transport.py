@@ -24,10 +24,13 @@ from feedline.execution.pickling import dumps
 
 _INLINE = 16 << 10  # A smaller array, or pickle, travels in the message itself.
 _MOST_LOANS = 8192  # A process may have 65,530 mappings. Past this many kept batches, new ones are copied out.
-_loans: dict[int, weakref.ref[Any]] = {}
+_loans: dict[int, weakref.ref[Any]] = {}  # A weak reference calls back only for as long as it is held.
+
+_Place = tuple[int, int, int]  # Of an array: its slot's address, its offset and its size.
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Rounded up to whole cache lines."""
     return -(-size // 64) * 64
 
 
@@ -36,10 +39,11 @@ class Sender(BufferPool):
 
     def __init__(self, end: socket.socket, spare: int) -> None:
         super().__init__(spare)
-        self._end, self._tokens = end, itertools.count()
+        self._end = end
         self._slots: dict[int, int] = {}  # Sizes by address. The address names the slot to the parent too.
         self._news: list[tuple[int, int, int]] = []  # Address, size and descriptor. A size of 0 drops the slot.
-        self._lent: dict[int, Any] = {}
+        self._tokens = itertools.count()
+        self._lent: dict[int, Any] = {}  # By token. Holding an array keeps its slot out of the pool.
 
     def _allocate(self, capacity: int) -> memoryview:
         descriptor = shared_memory.create(capacity)
@@ -66,27 +70,30 @@ class Sender(BufferPool):
         for descriptor in descriptors:
             os.close(descriptor)
 
+    def _place(self, arrays: list[NDArray[np.uint8]]) -> tuple[list[_Place], dict[int, Any]]:
+        """Where each array is, and what holds each slot. Those that were not made in a slot are copied into one."""
+        places = [(address_of(array), 0, array.nbytes) for array in arrays]
+        holders = {slot: array for (slot, _, _), array in zip(places, arrays, strict=True) if slot in self._slots}
+        strays = [number for number, (slot, _, _) in enumerate(places) if slot not in holders]
+        if strays:
+            parcel = self.take(sum(aligned(arrays[number].nbytes) for number in strays))
+            slot, offset = address_of(parcel), 0
+            holders[slot] = parcel
+            for number in strays:
+                size = arrays[number].nbytes
+                parcel[offset : offset + size] = arrays[number]
+                places[number] = slot, offset, size
+                offset += aligned(size)
+        return places, holders
+
     def send(self, value: Any) -> None:
-        body, left_out = dumps(value, _INLINE)
-        if not left_out and len(body) < 2 * _INLINE:
-            self._post((body, [], {}))
-            return
-        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in left_out]
-        if len(body) >= 2 * _INLINE:  # It would fill the socket, and stall the worker.
+        body, arrays = dumps(value, _INLINE)
+        if len(body) >= 2 * _INLINE:  # It would fill the socket and stall the worker, so it goes as the last array.
             arrays.append(np.frombuffer(body, np.uint8))
             body = b""
-        strays = [number for number, array in enumerate(arrays) if address_of(array) not in self._slots]
-        parcel = (
-            self.take(sum(_aligned(arrays[number].nbytes) for number in strays)) if strays else np.empty(0, np.uint8)
-        )
-        places, offset = [(address_of(array), 0, array.nbytes) for array in arrays], 0
-        for number in strays:  # Not made in a slot, so copied into one.
-            size = arrays[number].nbytes
-            parcel[offset : offset + size] = arrays[number]
-            arrays[number], places[number] = parcel, (address_of(parcel), offset, size)
-            offset += _aligned(size)
-        tokens = {slot: next(self._tokens) for slot, _, _ in places}
-        self._lent |= {tokens[place[0]]: array for place, array in zip(places, arrays, strict=True)}
+        places, holders = self._place(arrays)
+        tokens = {slot: next(self._tokens) for slot in holders}
+        self._lent |= {tokens[slot]: holder for slot, holder in holders.items()}
         self._post((body, places, tokens))
 
 

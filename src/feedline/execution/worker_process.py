@@ -11,7 +11,7 @@ import signal
 import socket
 import threading
 import time
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -39,7 +39,8 @@ class _Inbox:
     def _read(self, end: socket.socket) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                self.messages.put(channel.receive(end)[0])
+                message, _ = channel.receive(end)
+                self.messages.put(message)
         self.closed = True
         self.messages.put(None)
         time.sleep(GRACE_SECONDS)
@@ -48,28 +49,35 @@ class _Inbox:
 
 def _reply(sender: Sender, generation: int, outcomes: list[Outcome], seconds: float) -> None:
     nbytes = size_of(outcomes[0].value)
-    rows: list[Any] = list(map(packed, outcomes))
+    rows = list(map(packed, outcomes))
     try:
         sender.send((generation, rows, seconds, nbytes))
     except ConnectionError:
         raise
-    except Exception:
+    except Exception:  # Some outcome cannot be pickled.
         sender.send((generation, list(map(sendable, rows)), seconds, nbytes))
 
 
+def _answer(sender: Sender, generation: int, coming: Iterable[Outcome]) -> None:
+    """Run one task. It is a function of its own so that its outcomes, which hold slots, go when it ends."""
+    outcomes = []
+    began = time.perf_counter()
+    for outcome in coming:
+        outcomes.append(outcome)
+        if (now := time.perf_counter()) - began > _REPLY_SECONDS:
+            _reply(sender, generation, outcomes, now - began)
+            outcomes = []
+            began = now
+    if outcomes:
+        _reply(sender, generation, outcomes, time.perf_counter() - began)
+
+
 def _serve(worker: Worker, failure: Exception | None, inbox: _Inbox, sender: Sender) -> None:
+    """A worker that could not start answers each job with that `failure`."""
     while (message := inbox.messages.get()) is not None and not inbox.closed:
         generation, jobs, returned = pickle.loads(message)
         sender.give_back(returned)
-        began, outcomes = time.perf_counter(), []
-        for outcome in worker.run(jobs) if failure is None else [Outcome(error=failure)] * len(jobs):
-            outcomes.append(outcome)
-            if (now := time.perf_counter()) - began > _REPLY_SECONDS:
-                _reply(sender, generation, outcomes, now - began)
-                began, outcomes = now, []
-        if outcomes:
-            _reply(sender, generation, outcomes, time.perf_counter() - began)
-        outcome, outcomes = Outcome(), []  # Let go of the slots.
+        _answer(sender, generation, worker.run(jobs) if failure is None else [Outcome(error=failure)] * len(jobs))
 
 
 def main(worker: Worker, end: socket.socket, lane: int, lanes: int, spare: int) -> None:
