@@ -198,6 +198,17 @@ def test_items_that_cannot_be_sent_stay_in_the_training_process():
     assert sorted(flat(DataLoader(locks, 4, num_workers=2))) == list(range(60))
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_item_that_keeps_killing_its_worker_is_an_error_in_its_turn_before_another_stage(workers):
+    pipe = numbers(200).map(lambda n: os._exit(3) if n == 20 else n).enumerate().map(sum)
+    seen = []
+    with pytest.raises(RuntimeError, match="exited with code 3"):
+        for item in DataLoader(pipe, None, num_workers=workers):
+            seen.append(item)
+    assert seen == list(range(0, 40, 2))
+    assert not multiprocessing.active_children()
+
+
 def test_a_pipe_inside_a_function_is_not_divided():
     pipe = numbers(4).map(lambda n: sum(numbers(5).sharding_filter()))
     assert flat(DataLoader(pipe, num_workers=2)) == flat(StockLoader(pipe, num_workers=2)) == [10] * 4

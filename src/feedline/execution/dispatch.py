@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.core import timing
 from feedline.core.stream import run_inline
-from feedline.execution.executor import UNSENDABLE, Outcome
+from feedline.execution.executor import UNSENDABLE, Outcome, WorkerDiedError
 from feedline.execution.prefetch import Prefetcher
 
 _MISSES = 3  # After this many results in a row that could not be sent back, a stage stays in this process.
@@ -30,6 +30,8 @@ class Dispatcher:
     def _outcome(self, ticket: list[Outcome]) -> Outcome:
         while not ticket:  # Outcomes come in the order of all stages' jobs. Those of others wait in their tickets.
             _, _, owner, outcome = self._prefetcher.get()
+            if isinstance(outcome.error, WorkerDiedError):  # Its lane's other jobs are lost, but may be wanted first.
+                self._prefetcher.stop()
             owner.append(outcome)
         return ticket[0]
 

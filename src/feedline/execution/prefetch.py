@@ -91,7 +91,7 @@ class Prefetcher:
             self.executor.submit(number, jobs)
 
     def get(self) -> tuple[int, Any, Any, Outcome]:
-        """The oldest job's lane, the job, its note and its outcome."""
+        """The oldest job's lane, the job, its note and its outcome. To go on after a WorkerDiedError, `stop` first."""
         if self._stopped:
             self._stopped = False
             for number in self._lanes:
