@@ -15,15 +15,15 @@ from feedline.kernels.decode import to_pixels
 
 _TILE, _GAP, _CAPTION = 128, 6, 18
 _LABEL_NAMES = ("label", "target", "class")
-# Means and standard deviations that are in wide use: none, the range -1 to 1, ImageNet, CLIP, MNIST and CIFAR-10.
+# Means and standard deviations that are in wide use.
 _USUAL = [
-    ((0,), (1,)),
-    ((0,), (1 / 255,)),
-    ((0.5,), (0.5,)),
-    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
-    ((0.1307,), (0.3081,)),
-    ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
+    ((0,), (1,)),  # From 0 to 1.
+    ((0,), (1 / 255,)),  # From 0 to 255.
+    ((0.5,), (0.5,)),  # From -1 to 1.
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet.
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP.
+    ((0.1307,), (0.3081,)),  # MNIST.
+    ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),  # CIFAR-10.
 ]
 
 
@@ -64,8 +64,11 @@ def _planes(image: Any) -> np.ndarray:
         return to_pixels(image)
     if isinstance(image, torch.Tensor):
         image = (image.detach().float() if image.is_floating_point() else image).cpu().numpy()
-    planes = image[None] if image.ndim == 2 else image if len(image) in (1, 3, 4) else image.transpose(2, 0, 1)
-    return planes[:3] if len(planes) >= 3 else planes[:1]
+    if image.ndim == 2:
+        image = image[None]
+    elif len(image) not in (1, 3, 4):  # The channels are last.
+        image = image.transpose(2, 0, 1)
+    return image[:3] if len(image) >= 3 else image[:1]
 
 
 def _levels(planes: np.ndarray, mean: Any, std: Any) -> np.ndarray:
@@ -138,7 +141,8 @@ def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) 
     """
     if columns < 1 or limit < 1:
         raise ValueError(f"columns and limit must be at least 1, not {columns} and {limit}.")
-    (images, labels), (transform, classes) = _images_and_labels(batch), _described(dataset)
+    images, labels = _images_and_labels(batch)
+    transform, classes = _described(dataset)
     arrays = [_planes(image) for image in images[:limit]]
     if arrays[0].dtype != np.uint8:
         tone = _normalisation(arrays, transform)

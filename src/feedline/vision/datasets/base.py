@@ -79,18 +79,22 @@ class VisionDataset(Dataset[tuple[Any, Any]]):
             *self.extra_repr().splitlines(),
         ]
         for title, transform in (("Transform", self.transform), ("Target transform", self.target_transform)):
-            lines += [] if transform is None else f"{title}: {transform}".splitlines()
+            if transform is not None:
+                lines += f"{title}: {transform}".splitlines()
         return "\n    ".join(lines)
 
     def _repr_html_(self) -> str:
         """The images as they are stored, from all through the dataset."""
-        plain, classes, step = copy.copy(self), getattr(self, "classes", None), max(len(self) // html.ROWS, 1)
+        plain = copy.copy(self)
         plain.transform = plain.target_transform = None
+        classes = getattr(self, "classes", None)
+        step = max(len(self) // html.ROWS, 1)
 
         def row(number: int) -> dict[str, Any]:
             image, label = plain[number * step][:2]
-            named = classes and isinstance(label, int) and label in range(len(classes))
-            return {"index": number * step, "image": image, "label": f"{label} ({classes[label]})" if named else label}  # type: ignore[index]
+            if classes and isinstance(label, int) and label in range(len(classes)):
+                label = f"{label} ({classes[label]})"
+            return {"index": number * step, "image": image, "label": label}
 
         title = f"{type(self).__name__} of {len(self):,} images in {self.root}"
         return html.table(title, dict.fromkeys(("index", "image", "label"), ""), len(self), row)

@@ -54,7 +54,8 @@ class CIFAR10(InMemoryDataset):
         super().__init__(root, train, transform, target_transform)
         if download:
             self.download()
-        folder, listed = Path(self.root, self.base_folder), self.train_list if train else self.test_list
+        folder = Path(self.root, self.base_folder)
+        listed = self.train_list if train else self.test_list
         images, labels = zip(*[_read_batch(folder / name, checksum) for name, checksum in listed], strict=True)
         # A view, so that each colour stays one plane in memory, which is what the kernel reads fastest.
         self.data = np.concatenate(images).transpose(0, 2, 3, 1)

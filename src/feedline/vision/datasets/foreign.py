@@ -51,10 +51,10 @@ def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
         return _plan_folder(dataset, planning)
     if _reads_as(dataset, theirs.MNIST):
         known = isinstance(dataset.data, torch.Tensor) and holds_images(dataset.data) and dataset.data.ndim == 3
-        return _TheirArray(dataset, True, planning) if known else None
+        return _TheirArray(dataset, int_labels=True, planning=planning) if known else None
     if _reads_as(dataset, theirs.CIFAR10):
         known = isinstance(dataset.data, np.ndarray) and holds_images(dataset.data)
-        return _TheirArray(dataset, False, planning) if known else None
+        return _TheirArray(dataset, int_labels=False, planning=planning) if known else None
     return None
 
 
@@ -62,10 +62,7 @@ def _plan_folder(dataset: Any, planning: Planning) -> Indexed | None:
     try:
         samples = list(map(tuple, dataset.samples))  # A pair that is a list could be edited unnoticed.
         paths, labels = planning.keep(samples, lambda: Samples(samples, dataset.root).arrays())
-    except (
-        TypeError,
-        ValueError,
-    ):  # Someone has made the samples into something other than paths and labels.
+    except (TypeError, ValueError):  # Someone has made the samples into something other than paths and labels.
         return None
     kind = _decodes_as(dataset.loader)
     if kind is None:

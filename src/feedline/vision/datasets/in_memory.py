@@ -31,7 +31,9 @@ class LabelledArray(Labelled):
         is_tensor = type(labels) is torch.Tensor and labels.dtype is torch.int64 and labels.is_cpu
         array = labels.numpy() if is_tensor else labels
         if type(array) is np.ndarray and array.dtype == np.int64 and array.ndim == 1:
-            return Column(array[indices], "python" if self.int_labels else "tensor" if is_tensor else "numpy")
+            if self.int_labels:
+                return Column(array[indices], "python")
+            return Column(array[indices], "tensor" if is_tensor else "numpy")
         picked = map(labels.__getitem__, indices.tolist())
         return Rows(list(map(int, picked) if self.int_labels else picked))
 
