@@ -19,7 +19,7 @@ from feedline.core.keys import RandomKey
 from feedline.imaging.program import Program
 from feedline.imaging.steps import wrap
 from feedline.kernels import jpeg, ops, png
-from feedline.kernels.decode import Pixels, most_pixels, open_image, to_pixels
+from feedline.kernels.decode import Pixels, decode, most_pixels
 from feedline.kernels.draw import resolve_one
 from feedline.kernels.render import render
 
@@ -151,12 +151,12 @@ class Canvas:
     ) -> tuple[int, int]:
         return png.decode_pngs(spans, staging, self.views[start:], most_pixels())
 
-    def _paint_by_kernel(self, decode: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
+    def _paint_by_kernel(self, decoder: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
         """Paint the files that this decoder takes, a staging buffer at a time, and clear their addresses."""
         first, size = 0, STAGING_BYTES
         while first < len(spans):
             staging = buffers.empty((size,), np.uint8)
-            count, needed = timing.stage("decoding", decode, start + first, spans[first:], staging, exif)
+            count, needed = timing.stage("decoding", decoder, start + first, spans[first:], staging, exif)
             self.paint(start + first, start + first + count)
             first += count
             size = max(needed, STAGING_BYTES)
@@ -164,7 +164,7 @@ class Canvas:
 
     def _paint_by_pillow(self, number: int, data: bytes, exif: bool) -> None:
         try:
-            pixels = to_pixels(timing.stage("decoding", open_image, data, exif))
+            pixels = timing.stage("decoding", decode, data, exif)
         except Exception as error:
             raise self._locate(error, number)
         self.paint_pixels(number, pixels)
@@ -175,9 +175,9 @@ class Canvas:
         address, size = spans[0].tolist()
         if size and ctypes.string_at(address, 1) == b"\x89":  # A PNG, and so most likely are the others.
             decoders.reverse()
-        for decode, available in decoders:
+        for decoder, available in decoders:
             if available:
-                self._paint_by_kernel(decode, start, spans, exif)
+                self._paint_by_kernel(decoder, start, spans, exif)
                 if not spans[:, 0].any():
                     return
         for number in np.flatnonzero(spans[:, 0]).tolist():

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from feedline.kernels.direct import direct_pixels
+
 Pixels = NDArray[np.uint8]  # Planes (1 or 3), rows and columns, with any strides.
 _TURNS = {  # By EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,8 +40,7 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and value in _TURNS else 1
 
 
-def open_image(data: bytes | memoryview, exif: bool) -> Image.Image:
-    """Decode with Pillow, in the mode that the file has."""
+def _identified(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data))
     except UnidentifiedImageError:
@@ -47,10 +48,26 @@ def open_image(data: bytes | memoryview, exif: bool) -> Image.Image:
         raise UnidentifiedImageError(f"The file {cause}") from None
     if image.format == "EPS":
         raise UnidentifiedImageError("The file is PostScript, which is a program and is not run")
+    return image
+
+
+def _loaded(image: Image.Image, exif: bool) -> Image.Image:
     image.load()
     if exif and (orientation := _orientation(image)) != 1:
         return image.transpose(_TURNS[orientation])
     return image
+
+
+def open_image(data: bytes, exif: bool) -> Image.Image:
+    """Decode with Pillow, in the mode that the file has."""
+    return _loaded(_identified(data), exif)
+
+
+def decode(data: bytes, exif: bool) -> Pixels:
+    """What `to_pixels(open_image(data, exif))` gives."""
+    image = _identified(data)
+    pixels = direct_pixels(image, data)
+    return to_pixels(_loaded(image, exif)) if pixels is None else pixels
 
 
 def to_pixels(image: Image.Image) -> Pixels:
