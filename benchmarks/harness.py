@@ -10,6 +10,7 @@ import os
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,14 +82,12 @@ def drain(items: Iterable[Any]) -> None:
     collections.deque(items, 0)
 
 
-def _best(call: Callable[[], Any], patience: float) -> float:
-    """The least of up to 20 tries. A call that takes longer than `patience` is tried once."""
-    seconds: list[float] = []
-    while (len(seconds) < 2 and sum(seconds) < patience) or (sum(seconds) < patience / 10 and len(seconds) < 20):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+def _best(calls: list[Callable[[], Any]], patience: float) -> list[float]:
+    """Each one's least time in up to 20 turns. They take turns, since the machine's speed and memory drift."""
+    turns: list[list[float]] = []
+    while len(turns) < 20 and sum(map(sum, turns)) < (patience * 2 if len(turns) < 3 else patience / 5):
+        turns.append([timeit.timeit(call, gc.enable, number=1) for call in calls])
+    return [min(seconds) for seconds in zip(*turns, strict=True)]
 
 
 def compare_calls(
@@ -102,7 +101,7 @@ def compare_calls(
         gc.collect()
         gc.freeze()  # Or whichever side set off a full collection would pay for all of torch's objects.
     for name, call in calls.items():
-        peer, ours = (_best(functools.partial(call, library), patience) for library in libraries.values())
+        peer, ours = _best([functools.partial(call, library) for library in libraries.values()], patience)
         _ratios[f"{title}: {name} ({1000 * ours:,.2f} ms)"] = peer / ours
         print(f"| {name} | {1000 * peer:,.2f} | {1000 * ours:,.2f} | {peer / ours:.2f} |", flush=True)
 

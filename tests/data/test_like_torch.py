@@ -294,7 +294,7 @@ def test_pin_memory_without_an_accelerator_warns():
 
 
 def test_a_used_loader_can_be_pickled():
-    loader = ours.DataLoader(range(6), 2, num_workers=1, persistent_workers=True)
+    loader = ours.DataLoader(range(6), 2, num_workers=1, persistent_workers=True, executor="processes")
     assert flat(loader) == flat(pickle.loads(pickle.dumps(loader))) == list(range(6))
     assert len(loader) == len(iter(loader)) == 3
 

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import feedline.datasets as ours
 from feedline import DataLoader, load_dataset
 from feedline.datasets import ClassLabel, Dataset, DatasetDict, Features, Value, load_from_disk
-from feedline.storage import csv, text
+from feedline.storage import csv_cells, text
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def read(tmp_path):
 @pytest.fixture(params=[None, 1 << 10], ids=["one block", "many blocks"])
 def blocks(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(csv, "BLOCK_BYTES", request.param)
+        monkeypatch.setattr(csv_cells, "BLOCK_BYTES", request.param)
         monkeypatch.setattr(text, "BLOCK_BYTES", request.param)
         monkeypatch.setattr(text, "SAMPLE_BYTES", request.param)
 
@@ -443,6 +443,8 @@ def test_an_arrow_file_with_damaged_offsets_is_refused(tmp_path, cell):
                 "é": st.none() | st.booleans(),
                 "text": st.none() | st.text(),
                 "list": st.none() | st.lists(st.floats(width=32)),
+                "turns": st.none()
+                | st.lists(st.none() | st.fixed_dictionaries({"a": st.none() | st.text("a\x7fb\\")})),
             }
         ),
         min_size=1,

@@ -22,7 +22,7 @@ from servers import FileServer, HubServer
 from feedline import DataLoader, load_dataset
 from feedline.datasets import Dataset, Features, Value
 from feedline.datasets.distributed import split_dataset_by_node
-from feedline.storage import csv, remote, text, webdataset
+from feedline.storage import csv_cells, remote, text, webdataset
 
 ROWS = {"id": list(range(3000)), "text": [f"row é {n}" for n in range(3000)]}
 
@@ -33,7 +33,7 @@ def server(tmp_path, monkeypatch):
     for module, name in (
         (remote, "_RANGE_BYTES"),
         (text, "BLOCK_BYTES"),
-        (csv, "BLOCK_BYTES"),
+        (csv_cells, "BLOCK_BYTES"),
         (webdataset, "_BLOCK_BYTES"),
     ):
         monkeypatch.setattr(module, name, 8 << 10)
@@ -67,7 +67,8 @@ NAMES = ["a.parquet", "a.jsonl", "a.jsonl.gz", "a.csv", "a.csv.xz", "a.txt", "a.
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_format_streams_through_faults_and_resumes(server, tmp_path, cache_folder, name):
+def test_every_format_streams_through_faults_and_resumes(server, tmp_path, cache_folder, monkeypatch, name):
+    monkeypatch.setattr(remote, "ATTEMPTS", 20)  # Requests share the faults, so one may draw many in a row.
     write(tmp_path / name)
     server.faults = itertools.cycle([None, 503, "drop", None, "drop", 429, None])
     stream, resumed = (load_dataset(f"{server.url}/{name}", split="train", streaming=True) for _ in range(2))

@@ -81,7 +81,7 @@ def test_a_scripts_own_classes_reach_spawned_workers(tmp_path):
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     code = """
         from feedline.data import DataLoader
-        list(DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))
+        list(DataLoader(range(4), num_workers=1, executor="processes", multiprocessing_context="spawn"))
     """
     done = subprocess.run(script(tmp_path, code), capture_output=True, text=True)
     assert "before it could start" in done.stderr.splitlines()[-1]

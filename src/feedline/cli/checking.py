@@ -15,10 +15,10 @@ from feedline.cli.report import Report
 from feedline.cli.sources import label_columns, open_splits
 from feedline.core.errors import describe
 from feedline.core.host import cores_here
+from feedline.core.read_ahead import map_ahead
 from feedline.datasets import Dataset
 from feedline.datasets.formatting import is_media
 from feedline.datasets.progress import progress_bar
-from feedline.execution.read_ahead import map_ahead
 
 Place = dict[str, Any]
 _ROWS = 32  # For one job of decoding.

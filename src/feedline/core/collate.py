@@ -12,6 +12,7 @@ from feedline.core import buffers
 from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
 
 _NUMERIC = frozenset("biufc")
+_CHECKED_BYTES = 512  # Checking smaller tensors one by one costs more than a leased buffer saves.
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -51,7 +52,8 @@ def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> 
     if first.is_nested or first.layout != torch.strided:
         raise RuntimeError("nested and sparse tensors cannot be stacked")
     out = None
-    if first.nbytes * len(batch) >= buffers.SMALL and type(first) is torch.Tensor and not first.is_quantized:
+    large = first.nbytes >= _CHECKED_BYTES and first.nbytes * len(batch) >= buffers.SMALL
+    if large and type(first) is torch.Tensor and not first.is_quantized:
         dtype = first.dtype
         if all(tensor.dtype is dtype and tensor.is_cpu and not tensor.requires_grad for tensor in batch):
             out = buffers.empty_tensor((len(batch), *first.shape), dtype)

@@ -106,4 +106,6 @@ class Reader:
         while count and (size := min(self.available(), count)):
             parts.append(self._chunk.cut(self._used, self._used + size))
             self._used, count = self._used + size, count - size
-        return None if not parts else parts[0] if len(parts) == 1 else parts[0].join(parts)
+        if len(parts) > 1:
+            return parts[0].join(parts)
+        return parts[0] if parts else None

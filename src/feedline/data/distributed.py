@@ -80,7 +80,9 @@ class DistributedSampler(stock.DistributedSampler[int]):
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[int]:
-        return each(whole_order(self).take(np.arange(self.rank, self.total_size, self.num_replicas), mode="wrap"))
+        order = whole_order(self)
+        padded = order if self.total_size <= len(order) else np.resize(order, self.total_size)
+        return each(padded[self.rank : self.total_size : self.num_replicas])
 
 
 class DistributedWeightedSampler(DistributedSampler):

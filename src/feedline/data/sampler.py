@@ -86,7 +86,9 @@ class RandomSampler(stock.RandomSampler):
 
 class SubsetRandomSampler(stock.SubsetRandomSampler):
     def __iter__(self) -> Iterator[int]:
-        yield from map(self.indices.__getitem__, each(permutation(len(self.indices), self.generator)))
+        indices = self.indices
+        for place in each(permutation(len(indices), self.generator)):
+            yield indices[place]
 
 
 class WeightedRandomSampler(stock.WeightedRandomSampler):

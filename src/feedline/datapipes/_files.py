@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import io
 import lzma
@@ -9,13 +10,15 @@ import tarfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
+from feedline.storage.encodings import SAMPLE_BYTES, detect_encoding
 from feedline.storage.remote import redact
-from feedline.storage.text import SAMPLE_BYTES, detect_encoding
 
 _MOST_OPEN = 128
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_NOT_REACHED = (FileNotFoundError, PermissionError, ConnectionError, IsADirectoryError)
 _open: weakref.WeakValueDictionary[int, File] = weakref.WeakValueDictionary()  # The oldest first.
 
 
@@ -97,8 +100,9 @@ class File:
 def as_text(stream: Any, name: str, encoding: str | None, errors: str = "strict", newline: str | None = None) -> Any:
     """A binary file as text, without a byte order mark."""
     buffered = io.BufferedReader(stream, SAMPLE_BYTES)
-    encoding = encoding or detect_encoding(buffered.peek(), redact(name))
-    marked = encoding.lower().replace("_", "-") in ("utf-8", "utf8")
+    start = buffered.peek()
+    encoding = encoding or detect_encoding(start, redact(name))
+    marked = encoding.lower().replace("_", "-") in ("utf-8", "utf8") and start.startswith(codecs.BOM_UTF8)
     return io.TextIOWrapper(buffered, "utf-8-sig" if marked else encoding, errors, newline)
 
 
@@ -125,19 +129,31 @@ class Lease:
             self.file.close()
 
 
-@contextlib.contextmanager
-def reading(name: str, stream: Any) -> Iterator[Any]:
-    """The real file, which is closed afterwards. Errors in reading it name the file."""
-    with naming(name), contextlib.closing(_real_file(stream)) as file:
-        yield file
-
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+class naming:
     """Errors that come of a file's content become ValueErrors that name it."""
-    try:
-        yield
-    except (FileNotFoundError, PermissionError, ConnectionError, IsADirectoryError):
-        raise
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
-        raise ValueError(f"Cannot read {redact(name)}: {error}") from error
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> Any:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, _DAMAGE) and not isinstance(error, _NOT_REACHED):
+            raise ValueError(f"Cannot read {redact(self._name)}: {error}") from error
+
+
+class reading(naming):
+    """Also gives the stream's real file, and closes it afterwards."""
+
+    def __init__(self, name: str, stream: Any) -> None:
+        self._name, self._stream = name, stream
+
+    def __enter__(self) -> Any:
+        with naming(self._name):
+            self._file = _real_file(self._stream)
+        return self._file
+
+    def __exit__(self, *failure: Any) -> None:
+        self._file.close()
+        super().__exit__(*failure)

@@ -7,9 +7,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, run_inline
 from feedline.execution.executor import size_of
-from feedline.execution.read_ahead import map_ahead
 from feedline.streams.plan import Local, Part, Plan
 
 

@@ -75,9 +75,8 @@ class Setting:
 
     def number(self, pipe: Any) -> int:
         """Tells the pipes of a chain apart, alike in every process."""
-        number, _ = self._numbers.setdefault(
-            id(pipe), (len(self._numbers), pipe)
-        )  # Held, so that its id stays its own.
+        # The pipe is held, so that its id stays its own.
+        number, _ = self._numbers.setdefault(id(pipe), (len(self._numbers), pipe))
         return number
 
     def plan(self, source: Iterable[Any], natively: bool = False) -> Plan:
@@ -86,7 +85,8 @@ class Setting:
             return Opaque(type(source).__name__, functools.partial(iter, source), self)
         if id(source) in self.given and not natively:
             return self.given[id(source)]
-        setting = self if self.shuffle is not None else self.but(shuffle=source._told.get("set_shuffle"))
+        told = source._told.get("set_shuffle")
+        setting = self.but(shuffle=told) if self.shuffle is None and told is not None else self
         return source._plan(setting) if natively or not _is_custom(source) else _plan_custom(source, setting)
 
 

@@ -138,9 +138,11 @@ class Batcher(MapDataPipe[Any]):
         at_least(1, batch_size=self.batch_size)
 
     def __getitem__(self, index: int) -> Any:
-        start = range(len(self))[index] * self.batch_size  # The range counts from the end, and raises past it.
-        stop = min(start + self.batch_size, len(self.datapipe))
-        return self.wrapper_class([self.datapipe[n] for n in range(start, stop)])
+        length, size = len(self.datapipe), self.batch_size
+        number = range(count_batches(length, size, self.drop_last))[
+            index
+        ]  # It counts from the end, and raises past it.
+        return self.wrapper_class([self.datapipe[n] for n in range(length)[number * size : (number + 1) * size]])
 
     def __len__(self) -> int:
         return count_batches(len(self.datapipe), self.batch_size, self.drop_last)

@@ -73,10 +73,12 @@ class _Segment:
     def __init__(self, features: Features, path: Path | None) -> None:
         self.features, self.path, self._blocks = features, path, list[tuple[int, str, int]]()
         self._sink = pa.BufferOutputStream() if path is None else pa.OSFile(str(path), "wb")
-        self._writer = pa.ipc.new_stream(self._sink, pa.schema(features.type))
+        self._schema = pa.schema(features.type)
+        self._writer = pa.ipc.new_stream(self._sink, self._schema)
 
     def add(self, block: Block) -> None:
-        self._writer.write_table(block.conform(self.features))
+        ready = block.features == self.features and block.table.schema.equals(self._schema)
+        self._writer.write_table(block.table if ready else block.conform(self.features))
         self._blocks.append((len(block.table), block.origin, block.first_row))
 
     def close(self) -> None:

@@ -122,9 +122,11 @@ def end_to_end(tables: Sequence[Table]) -> Table:
 
 def unique(table: Table, name: str) -> pa.Array:
     """In the order in which the values first appear."""
-    column = table.only([name])
-    view = column.views[name]
-    return pc.unique(pa.chunked_array([pc.unique(view.column(rows)) for rows in column.spans()], view.store.data.type))
+    view = table.views[table.check(name)[0]]
+    if isinstance(view.index, range):
+        return view.column().unique()
+    spans = table.only([name]).spans()  # Other rows are copied, so only some at a time.
+    return pa.chunked_array([view.column(rows).unique() for rows in spans], view.store.data.type).unique()
 
 
 def encode_classes(table: Table, name: str, include_nulls: bool, names: Sequence[str] | None) -> Table:

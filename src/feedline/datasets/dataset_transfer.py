@@ -14,7 +14,7 @@ from feedline.datasets import disk, export, hf, making, ray_data
 from feedline.datasets.dataset_base import DatasetBase
 from feedline.datasets.encoding import columns_of
 from feedline.datasets.features import Features
-from feedline.datasets.formatting import joined_list, to_pandas
+from feedline.datasets.formatting import to_pandas
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.pushing import Push
 from feedline.datasets.reading import read_files
@@ -150,7 +150,7 @@ class DatasetTransfers(DatasetBase):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The stored values, whatever the format."""
-        return {name: joined_list(view.store.take(view.index)) for name, view in self._table.views.items()}
+        return {name: view.column().to_pylist() for name, view in self._table.views.items()}
 
     def to_list(self) -> list[dict[str, Any]]:
         return self._table.arrow().to_pylist()

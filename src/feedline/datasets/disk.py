@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from feedline.core.read_ahead import read_ahead
 from feedline.datasets.columns import rewrite
 from feedline.datasets.features import Features
 from feedline.datasets.formatting import Format, is_media
@@ -22,7 +23,6 @@ from feedline.datasets.media import embed, linked_files
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.selection import shard
 from feedline.datasets.table import BLOCK_BYTES, OnDisk, Table
-from feedline.execution.read_ahead import read_ahead
 from feedline.storage.atomic import Committed, replacing
 
 _UNITS = {unit: 1000**power for power, unit in enumerate(["B", "KB", "MB", "GB", "TB"])}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -168,19 +169,16 @@ def _encode_dicts(values: list[Any], hint: Any, where: str, first_row: int) -> t
 
 
 def _encode_lists(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
-    if not set(map(type, values)) <= {list, NoneType}:
+    if not set(map(type, values)) <= {list, np.ndarray, NoneType}:
         values = list(map(_as_numpy, values))
     rows = [value for value in values if value is not None]
     if isinstance(rows[0], np.ndarray) and rows[0].ndim == 0:
         return _encode([None if value is None else np.asarray(value)[()] for value in values], hint, where, first_row)
-    _checked_types(values, list | tuple | range | np.ndarray, where, first_row)
-    alike = all(
-        isinstance(row, np.ndarray) and row.shape[1:] == rows[0].shape[1:] and row.dtype == rows[0].dtype
-        for row in rows
-    )
+    types = _checked_types(values, list | tuple | range | np.ndarray, where, first_row) - {NoneType}
+    alike = all(issubclass(kind, np.ndarray) for kind in types) and len({(r.shape[1:], r.dtype) for r in rows}) == 1
     flat = np.concatenate(rows) if alike else list(itertools.chain.from_iterable(rows))
     items, feature = _encode(flat, getattr(hint, "feature", None), f"the items of {where}", 0)
-    offsets = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
+    offsets = np.cumsum([0, *map(operator.length_hint, values)])  # That of None is 0.
     mask = _nulls(values) if len(rows) < len(values) else None
     return make_lists(offsets, one_array(items), List(feature), mask), List(feature)
 

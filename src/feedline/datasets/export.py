@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import csv
+import functools
 import io
 import json
 import lzma
@@ -15,18 +15,17 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet as pq
 
+from feedline.core.read_ahead import map_ahead
 from feedline.datasets.disk import portable_blocks
-from feedline.datasets.formatting import is_media, joined_list
+from feedline.datasets.formatting import is_media
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.selection import shard
-from feedline.datasets.table import Table
+from feedline.datasets.table import BLOCK_BYTES, Table
+from feedline.storage.as_text import CsvText, JsonText, text_of
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
-from feedline.storage.json_text import JsonText, as_text, text_of
-from feedline.storage.types import is_text
 
 _ROW_GROUP_BYTES = 64 << 20
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 class _Counted:
@@ -83,16 +82,19 @@ def _blocks(table: Table, size: int | None) -> Iterator[pa.Table]:
             bar.update(len(rows))
 
 
+def _threads(table: Table) -> int:
+    return 0 if table.row_bytes * len(table) <= BLOCK_BYTES else 2
+
+
 def write_json(
     table: Table, target: Any, batch_size: int | None, lines: bool, force_ascii: bool, indent: int | None
 ) -> int:
     if lines and indent is not None:
         raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
-    writer = JsonText(force_ascii)
+    write = functools.partial(JsonText(force_ascii).records, ending="\n" if lines else "")
     with _output(target) as file:
         file.write(b"" if lines else b"[")
-        for number, block in enumerate(_blocks(table, batch_size)):
-            records = writer.records(block, "\n" if lines else "")
+        for number, records in enumerate(map_ahead(write, _blocks(table, batch_size), _threads(table))):
             if lines:
                 file.write(text_of(records))
                 continue
@@ -104,25 +106,12 @@ def write_json(
     return file.count
 
 
-def _cells(cells: list[Any], kind: pa.DataType, for_spreadsheet: bool) -> list[Any]:
-    if pa.types.is_nested(kind):
-        return [None if cell is None else json.dumps(cell, ensure_ascii=False, default=as_text) for cell in cells]
-    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return [cell and as_text(cell) for cell in cells]
-    if for_spreadsheet and is_text(kind):
-        return [f"'{cell}" if cell and cell.startswith(_FORMULA) else cell for cell in cells]
-    return cells
-
-
 def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, header: bool, for_spreadsheet: bool) -> int:
-    def write(rows: Any) -> None:
-        text = io.StringIO()
-        csv.writer(text, delimiter=sep).writerows(rows)
-        file.write(text.getvalue().encode())
-
+    writer = CsvText(sep, for_spreadsheet)
     with _output(target) as file:
-        write([_cells(list(table.views), pa.string(), for_spreadsheet)] if header else [])
-        for block in _blocks(table, batch_size):
-            columns = (_cells(joined_list(column.chunks), column.type, for_spreadsheet) for column in block.columns)
-            write(zip(*columns, strict=True))
+        if header and table.views:
+            names = pa.array(list(table.views), pa.string())
+            file.write(text_of(writer.rows([names.slice(place, 1) for place in range(len(names))])))
+        for rows in map_ahead(writer.rows, (block.columns for block in _blocks(table, batch_size)), _threads(table)):
+            file.write(text_of(rows))
     return file.count

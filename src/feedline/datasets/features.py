@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -26,6 +27,7 @@ _NAMES = {
 }
 
 
+@functools.lru_cache
 def _arrow_type(dtype: str) -> pa.DataType:
     if match := re.fullmatch(r"timestamp\[(\w+)(?:,\s*tz=(.+))?\]", dtype):
         return pa.timestamp(match[1], match[2])
@@ -46,7 +48,11 @@ class Value:
 
     def __post_init__(self) -> None:
         self.pa_type = self.dtype if isinstance(self.dtype, pa.DataType) else _arrow_type(self.dtype)
-        self.dtype = _NAMES.get(str(self.pa_type), str(self.pa_type))
+        name = str(self.pa_type)
+        self.dtype = _NAMES.get(name, name)
+
+    def __deepcopy__(self, memo: Any) -> Value:
+        return dataclasses.replace(self, dtype=self.pa_type)
 
     def __repr__(self) -> str:
         return f"Value({self.dtype!r})"
@@ -201,6 +207,8 @@ class Objects:
 
 
 def _normalised(feature: Any) -> Any:
+    if type(feature) is Value:  # Of hundreds of columns, most are.
+        return feature
     if isinstance(feature, Mapping):
         return {name: _normalised(inner) for name, inner in feature.items()}
     if isinstance(feature, list | tuple) and len(feature) == 1:
@@ -214,6 +222,8 @@ def _normalised(feature: Any) -> Any:
 
 def storage_type(feature: Any, marked: bool = False) -> pa.DataType:
     """With `marked`, arrays carry the field metadata by which `datasets` knows them."""
+    if type(feature) is Value:
+        return feature.pa_type
     if isinstance(feature, Mapping):
         return pa.struct([_field(name, inner, marked) for name, inner in feature.items()])
     if isinstance(feature, List):
@@ -252,6 +262,8 @@ def from_type(kind: pa.DataType, known: Any = None) -> Any:
 
 
 def to_json(feature: Any) -> Any:
+    if type(feature) is Value:
+        return {"dtype": feature.dtype, "_type": "Value"}
     if isinstance(feature, Mapping):
         return {name: to_json(inner) for name, inner in feature.items()}
     if isinstance(feature, Opaque):

@@ -16,18 +16,18 @@ from pyarrow import compute as pc
 
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
+from feedline.core.read_ahead import read_ahead
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Features, storage_type
 from feedline.datasets.piece import Piece
-from feedline.datasets.reading import make_reader
-from feedline.execution.read_ahead import read_ahead
+from feedline.datasets.reading import make_reader, threads_for
 from feedline.storage.csv import CsvReader
 from feedline.storage.files import DataFile
 from feedline.storage.parquet import ParquetReader, read_footer
 from feedline.storage.types import widen
 from feedline.streams.plan import Plan
-from feedline.streams.shards import REMOTE_THREADS, THREADED_BYTES, CountedShards, SequentialShards, Shards, Span
+from feedline.streams.shards import CountedShards, SequentialShards, Shards, Span
 from feedline.streams.source import Source
 
 _ADVICE = " A stream takes its types from its first rows. To choose them, pass features=."
@@ -39,7 +39,7 @@ Tables = Iterator[tuple[pa.Table, Any]]  # Each with its reader's name for it.
 class _Files(Shards):
     def __init__(self, builder: str, files: Sequence[DataFile], reader: Any, features: Features | None) -> None:
         self.builder, self.files, self.reader, self.declared = builder, files, reader, features
-        self.threads = REMOTE_THREADS if any(file.remote for file in files) else 2
+        self.threads = threads_for(files)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -129,7 +129,7 @@ class FileShards(_Files, SequentialShards):
 
     def _learn(self) -> tuple[int, Tables] | None:
         """Take the types from the first block with rows. Returns its file's number and the blocks from it on."""
-        reader = copy.deepcopy(self.reader)
+        reader = copy.copy(self.reader)
         for number, file in enumerate(self.files):
             tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
             if (first := next(tables, None)) is None:
@@ -137,7 +137,7 @@ class FileShards(_Files, SequentialShards):
             if isinstance(reader, CsvReader) and reader.settle():
                 tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
                 first = next(tables)
-            self._learnt = copy.deepcopy(reader), Block.of(first[0]).features
+            self._learnt = copy.copy(reader), Block.of(first[0]).features
             return number, itertools.chain([first], tables)
         self._learnt = reader, Features()
         return None
@@ -154,7 +154,7 @@ class FileShards(_Files, SequentialShards):
             if begun is not None and begun[0] == shard and token is None:
                 return begun[1]
         reader = self.reader if self._learnt is None else self._learnt[0]
-        return copy.deepcopy(reader).resume(self.files[shard], token)
+        return copy.copy(reader).resume(self.files[shard], token)
 
     def _pieces(self, tables: Tables, file: DataFile, rows: int) -> Chunks:
         for table, start in tables:
@@ -164,8 +164,10 @@ class FileShards(_Files, SequentialShards):
 
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
         file, (rows, token) = self.files[shard], cursor or (0, None)
+        if isinstance(self.reader, CsvReader):
+            token = rows or None  # Saved states may name the block by its number, but all have the rows before it.
         chunks = self._pieces(self._tables(shard, token), file, rows)
-        return chunks if file.remote is None and os.path.getsize(file.path) < THREADED_BYTES else read_ahead(chunks)
+        return chunks if file.is_small else read_ahead(chunks)
 
 
 def file_shards(builder: str, files: Sequence[DataFile], options: dict[str, Any], features: Features | None) -> Shards:

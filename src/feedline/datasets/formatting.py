@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +19,8 @@ from feedline.core.errors import missing_extra
 from feedline.core.names import listed
 from feedline.core.ragged import columnar, lists
 from feedline.datasets.encoding import encode_columns, is_pil
-from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, contains
-from feedline.storage.types import is_list, is_number, list_parts
+from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, Value, contains
+from feedline.storage.types import is_number, list_parts
 
 _ALIASES = {
     "python": None,
@@ -74,22 +73,11 @@ class Format:
 
 
 def is_media(feature: Any) -> bool:
-    return contains(feature, Image | Audio)
+    return type(feature) is not Value and contains(feature, (Image, Audio))
 
 
-def to_list(array: pa.Array) -> list[Any]:
-    """`array.to_pylist()`, by way of NumPy where that is faster."""
-    if array.null_count == 0 and is_number(array.type):
-        return array.to_numpy().tolist()
-    if array.null_count == 0 and is_list(array.type):
-        offsets, values = list_parts(array)
-        items = to_list(values)
-        return [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
-    return array.to_pylist()
-
-
-def joined_list(arrays: Iterable[pa.Array]) -> list[Any]:
-    return functools.reduce(operator.iadd, map(to_list, arrays), [])
+def joined_list(arrays: Sequence[pa.Array]) -> list[Any]:
+    return arrays[0].to_pylist() if len(arrays) == 1 else pa.chunked_array(arrays).to_pylist()
 
 
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -129,7 +117,7 @@ class Formatter:
         if is_number(array.type) or pa.types.is_boolean(array.type):
             return self._numbers(array, name)
         if self.type is None and not is_media(feature):
-            return Rows(to_list(array))
+            return Rows(array.to_pylist())
         if isinstance(feature, ArrayND | Opaque):
             return self.batch(array, feature.as_lists() if isinstance(feature, ArrayND) else feature.stored, name)
         if not isinstance(feature, List | Mapping | Image | Audio):
@@ -149,14 +137,10 @@ class Formatter:
 
     def cell(self, array: pa.Array, row: int, feature: Any, name: str) -> Any:
         """`self.batch(...).rows()[row]`, without the other rows."""
-        if isinstance(feature, List) and (items := array[row].values) is not None:
-            return (
-                to_list(items)
-                if self.type is None and not is_media(feature)
-                else columnar(self.batch(items, feature.feature, name), self.form)
-            )
         if self.type is None and not is_media(feature):
             return array[row].as_py()
+        if isinstance(feature, List) and (items := array[row].values) is not None:
+            return columnar(self.batch(items, feature.feature, name), self.form)
         return self.batch(array.slice(row, 1), feature, name).rows()[0]
 
     def _objects(self, cells: list[Any], name: str) -> Batch:
@@ -194,9 +178,8 @@ class Formatter:
     @functools.cached_property
     def _asked_dtype(self) -> Any:
         if has_torch() and isinstance(self.dtype, torch.dtype):
-            return (
-                np.dtype(np.float32) if self.dtype is torch.bfloat16 else torch.empty(0, dtype=self.dtype).numpy().dtype
-            )
+            dtype = torch.float32 if self.dtype is torch.bfloat16 else self.dtype
+            return torch.empty(0, dtype=dtype).numpy().dtype
         return None if self.dtype is None else np.dtype(self.dtype)
 
     def _target(self, stored: np.dtype[Any]) -> Any:
@@ -247,12 +230,10 @@ class Formatter:
         if self.type == "jax":
             import jax
 
-            named: dict[Any, Any] = (
-                {str(device): device for device in jax.devices()} if isinstance(self.device, str) else {}
-            )
-            return map_arrays(
-                value, lambda array: jax.device_put(np.asarray(array), named.get(self.device, self.device))
-            )
+            device = self.device
+            if isinstance(device, str):
+                device = next((each for each in jax.devices() if str(each) == device), device)
+            return map_arrays(value, lambda array: jax.device_put(np.asarray(array), device))
         if self.type == "numpy":
             return map_arrays(value, lambda array: array.numpy() if is_tensor(array) else array)
         return value if self.device is None else map_arrays(value, lambda tensor: tensor.to(self.device))

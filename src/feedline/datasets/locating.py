@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from feedline.core.read_ahead import map_ahead
 from feedline.datasets.cards import Card, files_of
 from feedline.datasets.features import Features
 from feedline.datasets.media_folders import EXTENSIONS, is_metadata
 from feedline.datasets.reading import BUILDERS, READERS
 from feedline.datasets.splits import detect_splits
-from feedline.execution.read_ahead import map_ahead
 from feedline.storage.files import DataFile
 from feedline.storage.finding import Finder
 from feedline.storage.remote import is_http, is_url, redact

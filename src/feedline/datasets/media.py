@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.digest import digest
+from feedline.core.read_ahead import map_ahead
 from feedline.datasets.casting import make_lists, null_mask
 from feedline.datasets.features import MEDIA, Audio, Image, List
 from feedline.datasets.formatting import is_media
 from feedline.datasets.table import Table
-from feedline.execution.read_ahead import map_ahead
 from feedline.storage.files import DataFile
 from feedline.storage.types import list_parts
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from feedline.core.read_ahead import map_ahead, read_ahead
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Audio, ClassLabel, Features, Image, storage_type
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.table import Table
-from feedline.execution.read_ahead import map_ahead, read_ahead
 from feedline.storage.arrow import ArrowReader
 from feedline.storage.csv import CsvReader, ReadAgain
 from feedline.storage.files import DataFile
@@ -42,7 +42,15 @@ BUILDERS = {
     ".tar": "webdataset",
 }
 BUILDERS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
-_REMOTE_GROUPS, _AHEAD_BYTES = 16, 256 << 20  # Of Parquet, that are read at the same time.
+REMOTE_THREADS = 16
+_AHEAD_BYTES = 256 << 20  # Of row groups that are read at the same time.
+
+
+def threads_for(files: Sequence[DataFile]) -> int:
+    """How many reads to have under way. A few of the files stand for all."""
+    if any(file.remote for file in files):
+        return REMOTE_THREADS
+    return 0 if all(file.is_small for file in files[:: len(files) // 8 + 1]) else 2
 
 
 def make_reader(builder: str, options: dict[str, Any], features: Features | None) -> Any:
@@ -63,27 +71,28 @@ def _tables(reader: Any, file: DataFile) -> Iterator[pa.Table]:
     started = map_ahead(
         lambda part: itertools.chain(list(itertools.islice(part.blocks, 1)), part.blocks),
         reader.parts(file),
-        _REMOTE_GROUPS if file.remote else 2,
+        threads_for([file]),
         lambda part: part.nbytes / _AHEAD_BYTES,
     )
     return itertools.chain.from_iterable(started)
 
 
-def file_blocks(reader: Any, file: DataFile, features: Features | None) -> Iterator[Block]:
-    rows = 0
-    for table in _tables(reader, file):
-        block = Block.of(table, str(file), rows)
-        # A JSON key may be absent from any block, but other files have all their columns from the start.
-        if (
-            features is not None
-            and not isinstance(reader, JsonReader)
-            and (missing := features.keys() - block.features.keys())
-        ):
-            raise ValueError(
-                f"{file} has no column {sorted(missing)[0]!r}, which features= names. It has {list(block.features)}."
-            )
-        yield block if features is None else block._replace(table=block.conform(features), features=features)
-        rows += len(table)
+def _blocks(reader: Any, files: Sequence[DataFile], features: Features | None) -> Iterator[Block]:
+    schema, found = pa.schema([]), Features()
+    for file in files:
+        rows = 0
+        for table in _tables(reader, file):
+            if not table.schema.equals(schema, check_metadata=True):
+                schema, found = table.schema, Features.from_arrow_schema(table.schema)
+            block = Block(table, found, str(file), rows)
+            rows += len(table)
+            if features is None:
+                yield block
+                continue
+            # A JSON key may be absent from any block, but other files have all their columns from the start.
+            if not isinstance(reader, JsonReader) and (missing := sorted(features.keys() - found.keys())):
+                raise ValueError(f"{file} has no column {missing[0]!r}, which features= names. It has {list(found)}.")
+            yield block._replace(table=block.conform(features), features=features)
 
 
 def read_files(
@@ -93,8 +102,9 @@ def read_files(
     reader = make_reader(builder, options, features)
 
     def blocks() -> Iterator[Block]:
+        read = _blocks(reader, files, features)
         with progress_bar("Reading") as bar:
-            for block in read_ahead(block for file in files for block in file_blocks(reader, file, features)):
+            for block in read_ahead(read) if threads_for(files) else read:
                 bar.update(len(block.table))
                 yield block
         if isinstance(reader, CsvReader):

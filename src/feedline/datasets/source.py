@@ -14,11 +14,12 @@ from feedline.core.indexed import Planning, Traits, in_range
 from feedline.core.keys import RandomKey, draw_seed
 from feedline.core.ragged import columnar
 from feedline.datasets import table as tables
-from feedline.datasets.features import Image
-from feedline.datasets.formatting import Format, Formatter, is_media, to_pandas
+from feedline.datasets.features import Image, Objects, storage_type
+from feedline.datasets.formatting import Format, Formatter, is_media, joined_list, to_pandas
 from feedline.datasets.table import InMemory, Table, View, as_array
 
 _PROBES = 16  # Rows that go into a table's identity.
+_LONG_ROW = 16 << 10  # Such rows become objects where they lie, since gathering them would be one more copy.
 _PYTHON = Formatter()
 
 
@@ -59,10 +60,9 @@ class TableSource:
         transform = format.options.get("transform")
         self.by_column: Mapping[str, Any] = transform if isinstance(transform, Mapping) else {}
         self.transform = None if isinstance(transform, Mapping) else transform
-        arrays = format.type in ("torch", "numpy", "jax")
-        self.formatter = (
-            Formatter(format.type, **format.options) if arrays else Formatter("torch") if self.by_column else _PYTHON
-        )
+        self.formatter = Formatter("torch") if self.by_column else _PYTHON
+        if format.type in ("torch", "numpy", "jax"):
+            self.formatter = Formatter(format.type, **format.options)
         self._wraps = self.formatter.converts or (format.type == "numpy" and not tensors_only)
         chosen = table.views if format.columns is None else set(format.columns)
         self.formatted = dict.fromkeys(name for name in table.views if name in chosen)
@@ -124,9 +124,13 @@ class TableSource:
     def values(self, name: str, rows: tables.Rows) -> Any:
         """One column as one value, stacked if it can be."""
         formatter = self.formatter_of(name)
-        values = columnar(
-            self.column(name, rows), "tensor" if formatter.type == "jax" and self._is_text(name) else formatter.form
-        )
+        view, feature = self.table.views[name], self.table.features[name]
+        if formatter is _PYTHON and not is_media(feature) and type(feature) is not Objects:
+            if not isinstance(rows, range) and view.store.row_bytes > _LONG_ROW:
+                return [chunk[row].as_py() for chunk, row in map(view.locate, rows.tolist())]
+            return joined_list(view.take(rows))
+        form = "tensor" if formatter.type == "jax" and self._is_text(name) else formatter.form  # Text stays a list.
+        values = columnar(self.column(name, rows), form)
         return formatter.convert(values) if formatter.converts else values
 
     def _is_text(self, name: str) -> bool:
@@ -142,12 +146,14 @@ class TableSource:
 
     def batches(self, size: int, spans: Iterable[range]) -> Iterator[Any]:
         """`batch` for each `size` rows. Arrow data and Python objects are made a span at a time, and then cut."""
+        # Thousands of lists and dicts at a time would keep the garbage collector busy.
+        nested = size >= 32 and any(storage_type(self.table.features[name]).num_fields for name in self.names)
         for span in spans:
             starts = range(0, len(span), size)
             if self.format.gives_frames:
                 table = self.table.only(self.names).arrow(span)
                 yield from (self._framed(table.slice(start, size)) for start in starts)
-            elif self.format.type is None and not self.has_media:
+            elif self.format.type is None and not (nested or self.has_media):
                 columns = self.batch(span).items()
                 yield from ({name: cells[start : start + size] for name, cells in columns} for start in starts)
             else:

@@ -10,7 +10,7 @@ from feedline import datasets
 from feedline.datasets.building import Build, materialise
 from feedline.datasets.encoding import Block
 from feedline.datasets.features import Features
-from feedline.datasets.formatting import joined_list, to_pandas
+from feedline.datasets.formatting import to_pandas
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.piece import Piece
 
@@ -30,10 +30,6 @@ def _reads(builder: str) -> Any:
 
     read.__doc__ = f"Stream {builder} files. `options` are the reader's."
     return staticmethod(read)
-
-
-def _columns(block: Block) -> dict[str, list[Any]]:
-    return {name: joined_list(block.table[name].chunks) for name in block.features}
 
 
 class Transfers:
@@ -69,14 +65,17 @@ class Transfers:
         return datasets.Dataset(table, self.info, self.split)
 
     def to_dict(self, batch_size: int | None = None, batched: bool = False) -> Any:
-        return map(_columns, self._blocks(batch_size)) if batched else self.to_dataset().to_dict()
+        if batched:
+            return (block.table.to_pydict() for block in self._blocks(batch_size))
+        return self.to_dataset().to_dict()
 
     def to_list(self) -> list[dict[str, Any]]:
         return self.to_dataset().to_list()
 
     def to_pandas(self, batch_size: int | None = None, batched: bool = False) -> Any:
-        frames = (to_pandas(block.table, block.features) for block in self._blocks(batch_size))
-        return frames if batched else self.to_dataset().to_pandas()
+        if batched:
+            return (to_pandas(block.table, block.features) for block in self._blocks(batch_size))
+        return self.to_dataset().to_pandas()
 
     def to_csv(self, path_or_buf: Any, batch_size: int | None = None, **options: Any) -> int:
         return self.to_dataset().to_csv(path_or_buf, batch_size, **options)

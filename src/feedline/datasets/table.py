@@ -83,6 +83,12 @@ class OnDisk:
         return OnDisk, (self.path, self.fingerprint)
 
 
+def _part(chunk: pa.Array, start: int, stop: int) -> pa.Array:
+    if start > 0:
+        return chunk.slice(start, stop - start)
+    return chunk.slice(0, stop) if stop < len(chunk) else chunk
+
+
 class Store:
     """One column, from the parts that hold it. A part's path leads to a column, and on into any structs."""
 
@@ -130,14 +136,16 @@ class Store:
             return self.gatherer.take(rows)
         chunks, starts = self.chunks
         numbers = range(bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop))
-        return [chunks[n][max(rows.start - starts[n], 0) : rows.stop - starts[n]] for n in numbers]
+        return [_part(chunks[n], rows.start - starts[n], rows.stop - starts[n]) for n in numbers]
 
 
 def compose(index: Rows, rows: Rows) -> Rows:
     """The rows of a store that these rows of a view stand for."""
     if isinstance(rows, range):
         return index[rows.start : rows.stop]
-    return (rows + index.start if index.start else rows) if isinstance(index, range) else index[rows]
+    if isinstance(index, range):
+        return rows + index.start if index.start else rows
+    return index[rows]
 
 
 def as_array(rows: Rows) -> Indices:
@@ -159,7 +167,10 @@ class View:
         return self.store.take(compose(self.index, rows))
 
     def column(self, rows: Rows | None = None) -> pa.ChunkedArray:
-        return pa.chunked_array(self.store.take(self.index) if rows is None else self.take(rows))
+        stored = self.index if rows is None else compose(self.index, rows)
+        if isinstance(stored, range) and 0 < len(stored) == len(self.store.data):
+            return self.store.data
+        return pa.chunked_array(self.store.take(stored))
 
     def locate(self, row: int) -> tuple[pa.Array, int]:
         """The chunk that holds a row, and its place there."""

@@ -14,13 +14,15 @@ from feedline.core.stream import Context
 from feedline.datasets.formatting import Format
 from feedline.datasets.media import embed
 from feedline.datasets.piece import Piece
+from feedline.datasets.reading import REMOTE_THREADS
 from feedline.datasets.selection import shard as shard_rows
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import BLOCK_BYTES, Table
 from feedline.storage.files import DataFile
 from feedline.streams.lanes import Window, equal_edges
-from feedline.streams.shards import BLOCK, REMOTE_THREADS, SHARD, THREADED_BYTES, CountedShards, Span
+from feedline.streams.shards import BLOCK, SHARD, CountedShards, Span
 
+_SMALL_BYTES = 64 << 10  # A smaller block is read sooner than it is handed over.
 _LINKED_BYTES = 200_000  # A guess at the size of a file that a row names.
 
 
@@ -33,7 +35,9 @@ class TableShards(CountedShards):
         most = 16 if files else max(min(BLOCK_BYTES // max(table.row_bytes, 1), 1000), 1)
         self._rows = most if files else max(min(most, len(table) // 256), 1)
         self.together = most // self._rows
-        self.threads = REMOTE_THREADS if files else int(self._rows * table.row_bytes > THREADED_BYTES)
+        self._small = not files and self._rows * table.row_bytes <= _SMALL_BYTES
+        copies = not all(isinstance(view.index, range) for view in table.views.values())
+        self.threads = REMOTE_THREADS if files else int(copies and not self._small)
 
     def __len__(self) -> int:
         return self.count
@@ -55,7 +59,7 @@ class TableShards(CountedShards):
 
     def read_windows(self, context: Context, blocks: Indices, windows: Sequence[Window]) -> Iterator[Piece]:
         """Small blocks are gathered all at once, since each would cost a slice for every column."""
-        if self.threads:
+        if not self._small:
             yield from super().read_windows(context, blocks, windows)
             return
         starts = equal_edges(len(self.table), self.count)[blocks[:, SHARD]] + blocks[:, BLOCK] * self._rows

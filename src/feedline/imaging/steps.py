@@ -7,6 +7,7 @@ three. Types are matched exactly, and by name: a subclass may do anything, and t
 from __future__ import annotations
 
 import numbers
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from feedline.core.keys import draw_seed
 from feedline.core.torch_private import has_hooks
 from feedline.kernels import ops
 
@@ -39,6 +41,7 @@ FILTERS = {
     "hamming": ops.HAMMING,
 }
 PADDINGS = {"constant": ops.CONSTANT, "edge": ops.EDGE, "reflect": ops.REFLECT, "symmetric": ops.SYMMETRIC}
+_SALT = ops.STEP.fields["salt"][1]  # type: ignore[index]  # Its offset in a record.
 _HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
 
 
@@ -85,15 +88,19 @@ def with_fresh_draws(records: NDArray[Any], random: list[int]) -> NDArray[Any]:
 
     So under one seed a chain draws the same whether or not it is fused, and an image and its mask get one crop.
     """
-    if random:
-        records = np.frombuffer(bytearray(records.data), ops.STEP)
-        records["salt"][random] = torch.empty(len(random), dtype=torch.int64, device="cpu").random_().numpy()
-    return records
+    if not random:
+        return records
+    salted = bytearray(records.tobytes())  # NumPy takes microseconds to copy records, or to set a field.
+    for number in random:
+        struct.pack_into("q", salted, number * ops.STEP.itemsize + _SALT, draw_seed())
+    return np.frombuffer(salted, ops.STEP)
 
 
 def floats(value: Any) -> tuple[float, ...]:
     if isinstance(value, tuple | list):
         return tuple(map(float, value))
+    if isinstance(value, int | float):
+        return (float(value),)
     return (0.0,) if value is None else tuple(np.atleast_1d(np.asarray(value, float)).tolist())
 
 

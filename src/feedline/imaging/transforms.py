@@ -19,6 +19,7 @@ from feedline.kernels import ops
 
 Size = int | Sequence[int]
 Fill = float | Sequence[float]
+_FEW_PIXELS = 128 * 128
 
 
 class InterpolationMode(enum.Enum):
@@ -33,6 +34,8 @@ class InterpolationMode(enum.Enum):
 
 def _interpolation(mode: Any) -> InterpolationMode:
     """From ours, torchvision's, a name or Pillow's number, which is the position in the list above."""
+    if type(mode) is InterpolationMode:
+        return mode
     if isinstance(mode, int) and 0 <= mode <= ops.HAMMING:
         return list(InterpolationMode)[mode]
     return InterpolationMode(getattr(mode, "value", mode))
@@ -289,11 +292,18 @@ def _channels_first(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(planes, array.dtype.newbyteorder("="), order="C"))
 
 
-def _values(pic: Any) -> np.ndarray:
-    """`np.asarray`, but with each colour's rows in one piece, from which planes are copied many times faster."""
+def _as_tensor(pic: Any) -> torch.Tensor:
+    """Pillow takes colours apart many times faster than NumPy does: by rows in one call, or by planes in three."""
     if not (isinstance(pic, Image.Image) and pic.mode == "RGB"):
-        return np.asarray(pic)
-    return np.frombuffer(pic.tobytes("raw", "RGB;L"), np.uint8).reshape(pic.height, 3, pic.width).swapaxes(1, 2)
+        return _channels_first(np.asarray(pic))
+    width, height = pic.size
+    if width * height < _FEW_PIXELS:
+        rows = np.frombuffer(pic.tobytes("raw", "RGB;L"), np.uint8).reshape(height, 3, width)
+        return torch.from_numpy(rows.swapaxes(0, 1).copy())
+    planes = np.empty((3, height * width), np.uint8)
+    for plane, band in zip(planes, "RGB", strict=True):
+        plane[:] = np.frombuffer(pic.tobytes("raw", band), np.uint8)
+    return torch.from_numpy(planes.reshape(3, height, width))
 
 
 class PILToTensor(_Transform):
@@ -302,7 +312,7 @@ class PILToTensor(_Transform):
     def forward(self, pic: Image.Image) -> torch.Tensor:
         if not isinstance(pic, Image.Image):
             raise TypeError(f"PILToTensor takes a PIL image, not {type(pic).__name__}")
-        return _channels_first(np.asarray(pic.convert("L")) > 0 if pic.mode == "1" else _values(pic))
+        return _as_tensor(np.asarray(pic.convert("L")) > 0 if pic.mode == "1" else pic)
 
 
 class ToTensor(_Transform):
@@ -315,7 +325,7 @@ class ToTensor(_Transform):
         if not isinstance(pic, Image.Image | np.ndarray):
             raise TypeError(f"ToTensor takes a PIL image or a NumPy array, not {type(pic).__name__}")
         mode = pic.mode if isinstance(pic, Image.Image) else ""
-        tensor = _channels_first((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else _values(pic))
+        tensor = _as_tensor((np.asarray(pic) != 0) * np.uint8(255) if mode == "1" else pic)
         if mode.startswith("I;16"):
             white = 65535
         elif tensor.dtype is torch.uint8:

@@ -20,6 +20,7 @@ from feedline.imaging.steps import PADDINGS, Step, Steps, as_records, random_ste
 from feedline.kernels import ops
 
 Box = tuple[int, int, int, int]  # Top, left, height, width.
+Moves = list[tuple[int, Step, Box, float]]  # Each with its op, its step and its amount.
 _ENHANCERS: dict[int, Callable[[Image.Image], Any]] = {
     ops.BRIGHTNESS: ImageEnhance.Brightness,
     ops.CONTRAST: ImageEnhance.Contrast,
@@ -42,10 +43,22 @@ def _records(steps: Steps) -> tuple[NDArray[Any], list[int]]:
     return as_records(steps), random_steps(steps)
 
 
-def draw(steps: Steps, height: int, width: int) -> list[tuple[int, Step, Box, float]]:
-    """The moves of `steps`, drawn from torch's generator."""
-    moves, _, _ = resolve(with_fresh_draws(*_records(steps)), 0, 0, height, width)
+def _moves(steps: Steps, records: NDArray[Any], height: int, width: int) -> Moves:
+    moves, _, _ = resolve(records, 0, 0, height, width)
     return [(op, steps[number], (top, left, h, w), amount) for op, number, top, left, h, w, amount in moves.tolist()]
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_moves(steps: Steps, height: int, width: int) -> Moves:
+    return _moves(steps, _records(steps)[0], height, width)
+
+
+def draw(steps: Steps, height: int, width: int) -> Moves:
+    """The moves of `steps`, drawn from torch's generator."""
+    records, random = _records(steps)
+    if not random:
+        return _fixed_moves(steps, height, width)
+    return _moves(steps, with_fresh_draws(records, random), height, width)
 
 
 def draw_box(step: Step, image: Any) -> Box:
@@ -154,8 +167,8 @@ def _grey(image: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"Expected an image of 1 or 3 channels, not one of shape {tuple(image.shape)}")
     if image.shape[-3] == 1:
         return image.clone()
-    red, green, blue = image.split(1, -3)
-    return (0.2989 * red + 0.587 * green + 0.114 * blue).to(image.dtype)
+    red, green, blue = image.unbind(-3)
+    return (0.2989 * red).add_(0.587 * green).add_(0.114 * blue).to(image.dtype).unsqueeze(-3)
 
 
 def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
@@ -198,7 +211,8 @@ def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: flo
     if op == ops.PAD:
         return _pad_tensor(image, step, box)
     if op == ops.GREY:
-        return _grey(image).expand(*image.shape[:-3], int(step.args[0]), -1, -1).contiguous()
+        grey = _grey(image)
+        return grey if step.args[0] == 1 else grey.expand(*image.shape[:-3], 3, -1, -1).contiguous()
     return _adjust_tensor(image, op, amount)
 
 

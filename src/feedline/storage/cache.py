@@ -28,15 +28,21 @@ def _remove(path: Path, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def _writing_to(root: Path) -> Iterator[None]:
+    try:
+        (root / "scratch").mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise OSError(f"Cannot write to the cache folder {root} ({error}). Set FEEDLINE_CACHE.") from error
+
+
 class Scratch:
     """A folder that lasts as long as this object, unless it is published."""
 
     def __init__(self, root: Path) -> None:
-        try:
-            (root / "scratch").mkdir(parents=True, exist_ok=True)
+        with _writing_to(root):
             self.path = Path(tempfile.mkdtemp(dir=root / "scratch"))
-        except OSError as error:
-            raise OSError(f"Cannot write to the cache folder {root} ({error}). Set FEEDLINE_CACHE.") from error
         self.path.chmod(self.path.parent.stat().st_mode)  # So that a team can share the cache.
         self._finalizer = weakref.finalize(self, _remove, self.path, os.getpid())
         for other in self.path.parent.iterdir():  # What killed processes have left.
@@ -55,6 +61,7 @@ class Scratch:
 @contextlib.contextmanager
 def locked(entry: Path) -> Iterator[None]:
     """Of several ranks that want one entry, the first fills it while the others wait."""
-    Scratch(entry.parent)  # Makes the folder, or explains why it cannot.
-    with FileLock(entry.with_name(f"{entry.name}.lock")):
+    with contextlib.ExitStack() as stack:
+        with _writing_to(entry.parent):
+            stack.enter_context(FileLock(entry.with_name(f"{entry.name}.lock")))
         yield

@@ -2,64 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import compute as pc
-from pyarrow import csv as arrow_csv
 
+from feedline.storage.csv_cells import CsvCells
 from feedline.storage.csv_layout import Layout, sniff
 from feedline.storage.csv_types import Kind, least_kind, number_with_comma, parse, parse_columns
+from feedline.storage.encodings import SAMPLE_BYTES
 from feedline.storage.files import DataFile
-from feedline.storage.text import SAMPLE_BYTES, numbered
 from feedline.storage.types import first_failure, one_array
-
-BLOCK_BYTES = 8 << 20
 
 
 class ReadAgain(Exception):
     """A late cell has changed what a column is. The reader now knows, and its blocks so far are void."""
-
-
-def _without_empty_rows(batch: pa.RecordBatch) -> pa.Table:
-    table = pa.Table.from_batches([batch])
-    if table.num_columns > 1 and any(column.null_count == 0 for column in table.itercolumns()):
-        return table
-    filled = [pc.fill_null(pc.not_equal(pc.utf8_trim(column, " \t\x1a"), ""), False) for column in table.columns]
-    return table.filter(functools.reduce(pc.or_, filled))
-
-
-def read_cells(file: DataFile, layout: Layout, *, header: bool = True, **parsing: Any) -> Iterator[pa.Table]:
-    """Every cell as its text, in one table or more, whose columns are named by number. Empty rows are left out."""
-    names = [str(number) for number in range(len(layout.header))]
-    lines = layout.lines_above + (layout.header_lines if header else 0)
-    if layout.lines is not None and layout.lines <= lines:
-        yield pa.schema(dict.fromkeys(names, pa.string())).empty_table()
-        return
-    blank = " \t\x1a" + layout.separator
-    reading = arrow_csv.ReadOptions(
-        column_names=names, encoding=layout.encoding, skip_rows=lines, block_size=BLOCK_BYTES, use_threads=False
-    )
-    cutting = arrow_csv.ParseOptions(delimiter=layout.separator, newlines_in_values=True, **parsing)
-    cutting.invalid_row_handler = lambda row: "error" if row.text.strip(blank) else "skip"
-    typing = arrow_csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-    )
-    with file.open() as stream:
-        try:
-            batches = arrow_csv.open_csv(stream, reading, cutting, typing)
-            first = next(batches, None)
-            yield batches.schema.empty_table() if first is None else _without_empty_rows(first)
-            yield from map(_without_empty_rows, batches)
-        except (pa.ArrowInvalid, UnicodeError) as error:
-            raise ValueError(
-                f"Cannot read {file} as {layout.encoding} with {layout.separator!r} between cells: {error}. "
-                f"If the guess is wrong, pass encoding= or sep=. A row may have up to {BLOCK_BYTES >> 20} MB."
-            ) from None
 
 
 def _column_names(header: list[str]) -> list[str]:
@@ -101,6 +61,12 @@ class CsvReader:
     _rows: int = field(default=0, init=False, repr=False)
     _void: bool = field(default=False, init=False, repr=False)
 
+    def __copy__(self) -> CsvReader:
+        """One that knows what this one has learnt, and goes on by itself."""
+        other = CsvReader()
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
+
     def _layout(self, file: DataFile) -> Layout:
         separator = self.sep or self.delimiter or ("\t" if file.extension == ".tsv" else None)
         if separator is not None and len(separator) != 1:
@@ -136,8 +102,8 @@ class CsvReader:
         places, named = self._names(file, layout, header), len(layout.header)
         if header and not given:  # Spreadsheets save separators for columns that were only ever formatted.
             named = max((place + 1 for place, cell in enumerate(layout.header) if cell), default=0)
-        quoting = {"quote_char": self.quoting != 3 and self.quotechar, "escape_char": self.escapechar or False}
-        for cells in read_cells(file, layout, header=header, **quoting):
+        text = CsvCells(file, layout, header, None if self.quoting == 3 else self.quotechar, self.escapechar)
+        for cells in text.tables(self._streams):
             arrays = list(map(one_array, cells.columns))
             columns = {
                 name: arrays[place]
@@ -151,9 +117,12 @@ class CsvReader:
                 yield table
 
     def resume(self, file: DataFile, start: int | None) -> Iterator[tuple[pa.Table, int]]:
-        """Blocks are numbered from 1."""
+        """A block is named by the rows before it."""
         self._streams, self._rows = True, 0
-        return numbered(itertools.chain([pa.table({})], self.blocks(file)), start or 1)
+        for table in self.blocks(file):
+            first = max(self._rows - len(table), start or 0)
+            if first < self._rows:
+                yield table.slice(len(table) - (self._rows - first)), first
 
     def settle(self) -> bool:
         """For a stream: the columns stay what the blocks so far have made them. Returns whether those are void."""

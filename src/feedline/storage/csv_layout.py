@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.storage.text import SAMPLE_BYTES, detect_encoding
+from feedline.storage.encodings import detect_encoding
 
 SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 50
@@ -24,7 +24,6 @@ class Layout:
     header: list[str]  # The cells of the first row of the table.
     lines_above: int  # Titles and empty lines before that row.
     header_lines: int
-    lines: int | None  # In the whole file, if it is short.
     padded: bool  # Whether a space follows every separator.
 
 
@@ -47,7 +46,10 @@ def _separator(text: str) -> str:
 
 def _used(row: list[str]) -> int:
     """The cells up to the last one that holds something."""
-    return next((count for count in range(len(row), 0, -1) if row[count - 1].strip()), 0)
+    count = len(row)
+    while count and not row[count - 1].strip():
+        count -= 1
+    return count
 
 
 def _groups_columns(row: list[str], below: list[list[str]]) -> bool:
@@ -60,13 +62,14 @@ def _groups_columns(row: list[str], below: list[list[str]]) -> bool:
 
 def _header_row(rows: list[list[str]]) -> int:
     """The first row that is not a title: one cell alone, or a short row that an empty one sets apart."""
-    filled = [number for number, row in enumerate(rows) if _used(row)]
-    width = max(Counter(_used(rows[number]) for number in filled).items(), key=lambda item: item[::-1])[0]
+    used = list(map(_used, rows))
+    filled = [number for number, count in enumerate(used) if count]
+    width = max(Counter(filter(None, used)).items(), key=lambda item: item[::-1])[0]  # The commonest, then the widest.
     for number in filled:
         if _groups_columns(rows[number], rows[number + 1 : number + 3]):
             continue
-        set_apart = any(not _used(row) for row in rows[number + 1 : number + 4])
-        if _used(rows[number]) >= width or (_used(rows[number]) > 1 and not set_apart):
+        set_apart = 0 in used[number + 1 : number + 4]
+        if used[number] >= width or (used[number] > 1 and not set_apart):
             # Numbers make this a row of data, so what looked like a title was the header after all.
             numeric = any(_NUMBER.fullmatch(cell.strip()) for cell in rows[number])
             previous = filled[max(filled.index(number) - 1, 0)]
@@ -91,14 +94,11 @@ def sniff(
     for row in itertools.islice(reader, (rows_above or 0) + _SAMPLE_ROWS):
         rows.append([] if not rows and re.fullmatch(r"sep=.?", "".join(row)) else row)
         ends.append(reader.line_num)
-    filled = [number for number, row in enumerate(rows) if _used(row) and number >= (rows_above or 0)]
-    if not filled:
+    first = next((number for number in range(rows_above or 0, len(rows)) if _used(rows[number])), None)
+    if first is None:
         raise ValueError(f"{name} is empty.")
-    top = _header_row(rows) if rows_above is None else filled[0]
+    top = _header_row(rows) if rows_above is None else first
     header = rows[top]
-    short = len(sample) < SAMPLE_BYTES and len(rows) < _SAMPLE_ROWS and len(text) < csv.field_size_limit()
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     stripped = [cell.strip() for cell in header]
-    return Layout(
-        encoding, separator, stripped, ends[top], ends[top + 1] - ends[top], ends[-1] if short else None, padded
-    )
+    return Layout(encoding, separator, stripped, ends[top], ends[top + 1] - ends[top], padded)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from feedline.storage.limits import read_whole
 from feedline.storage.remote import Remote, RemoteFile
@@ -20,7 +21,9 @@ from feedline.storage.remote import Remote, RemoteFile
 IMAGES = frozenset({".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"})
 AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif"})
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_DAMAGE: Any = (OSError, EOFError, UnicodeError, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 _PROBES = 4
+_SMALL = 256 << 10
 
 
 @functools.lru_cache(maxsize=8)
@@ -57,6 +60,11 @@ class DataFile:
         """Whether anyone can open its path and find the content."""
         return self.seeks and self.remote is None
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is read sooner than a thread would hand it over."""
+        return self.remote is None and os.path.getsize(self.path) < _SMALL
+
     def version(self) -> tuple[Any, ...]:
         """Changes when the file does. URLs that differ only in their query are different files."""
         if self.remote is not None:
@@ -89,6 +97,8 @@ class DataFile:
                     file = stack.enter_context(pa.OSFile(self.path) if self.remote is None else RemoteFile(self.remote))
                 if self.codec == "xz":
                     file = stack.enter_context(lzma.open(file))
+                elif self.codec == "gzip":  # Three times as fast as Arrow's zlib.
+                    file = stack.enter_context(igzip.open(file))
                 elif self.codec is not None:
                     file = stack.enter_context(pa.input_stream(file, compression=self.codec))
                 if self.seeks:
@@ -98,7 +108,7 @@ class DataFile:
                 yield file
         except (FileNotFoundError, PermissionError, ConnectionError):
             raise
-        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
+        except _DAMAGE as error:
             raise ValueError(f"Cannot read {self}: {error}") from error
 
     def read(self, size: int | None = None) -> bytes:

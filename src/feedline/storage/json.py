@@ -17,9 +17,10 @@ import pyarrow as pa
 from pyarrow import compute as pc
 from pyarrow import json as arrow_json
 
+from feedline.core.read_ahead import map_ahead
 from feedline.storage.files import DataFile
 from feedline.storage.limits import whole
-from feedline.storage.text import Mark, line_blocks, numbered
+from feedline.storage.text import Mark, is_ascii, line_blocks, numbered, parsing_threads
 from feedline.storage.types import array_of, leaves, map_leaves
 
 _RECORDS = 50_000  # In one block of a document.
@@ -30,22 +31,58 @@ _SPACE = re.compile(r"[\s\x1a]*")
 
 def _is_exact(table: pa.Table) -> bool:
     """Arrow reads an integer as a double if it is too large, or stands among decimals."""
-    doubles = (
-        leaf
-        for column in table.columns
-        for chunk in column.chunks
-        for leaf in leaves(chunk)
-        if leaf.type == pa.float64()
-    )
-    return all((pc.max(pc.abs(leaf)).as_py() or 0) < 2**53 for leaf in doubles)
+    found = (leaf for column in table.columns for chunk in column.chunks for leaf in leaves(chunk))
+    doubles = [leaf for leaf in found if pa.types.is_float64(leaf.type)]
+    return not doubles or (pc.max(pc.abs(pa.concat_arrays(doubles))).as_py() or 0) < 2**53
 
 
 def _too_deep(block: bytes) -> bool:
     """Arrow's parser recurses, and would overflow the stack. Brackets in strings only send us the slow way."""
+    data = np.frombuffer(block, np.uint8)
+    opens = data | 0x20 == ord("{")  # That bit is all that tells [ from {.
+    if np.count_nonzero(opens) <= _DEEPEST:
+        return False
+    lines = np.flatnonzero(data == ord("\n")).searchsorted(np.flatnonzero(opens))
+    if not (lines[_DEEPEST:] == lines[:-_DEEPEST]).any():  # No line has that many at all.
+        return False
     marks = np.frombuffer(b"\n" + block.translate(_AS_SQUARE, _NOT_MARKS), np.uint8)
     depth = np.cumsum((marks == ord("[")).view(np.int8) - (marks == ord("]")).view(np.int8), dtype=np.int32)
     starts = np.flatnonzero(marks == ord("\n"))
     return bool((np.maximum.reduceat(depth, starts) - np.minimum.reduceat(depth, starts)).max() > _DEEPEST)
+
+
+def _undated(kind: pa.DataType) -> pa.DataType:
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _parse(block: bytes, strings: pa.Schema) -> tuple[pa.Table | None, pa.Schema]:
+    """None if it takes Python's parser.
+
+    Arrow takes strings that look like dates for timestamps, so such columns are read again. `strings` are those that
+    are known, and they come back with any that are new.
+    """
+    if _too_deep(block):
+        return None, strings
+    whole_block = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+    try:
+        table = arrow_json.read_json(pa.BufferReader(block), whole_block, arrow_json.ParseOptions(strings))
+        table.validate(full=not is_ascii(block))  # The full check is for UTF-8.
+    except pa.ArrowException:
+        return None, strings
+    dated = {field.name: kind for field in table.schema if (kind := map_leaves(field.type, _undated)) != field.type}
+    if dated:
+        known = dict(zip(strings.names, strings.types, strict=True))
+        again, strings = _parse(block, pa.schema(known | dated))
+        return None if again is None else again.select(table.column_names), strings
+    return table if _is_exact(table) else None, strings
+
+
+def _parsed(blocks: Iterator[tuple[bytes, Mark]], threads: int) -> Iterator[tuple[pa.Table | None, bytes, Mark]]:
+    """The first block is parsed alone, and the others start from the `strings` that it has found."""
+    if (first := next(blocks, None)) is not None:
+        table, strings = _parse(first[0], pa.schema([]))
+        yield table, *first
+        yield from map_ahead(lambda pair: (_parse(pair[0], strings)[0], pair[0], pair[1]), blocks, threads)
 
 
 def _table(records: list[Any], file: DataFile, first_row: int) -> pa.Table:
@@ -78,35 +115,15 @@ class JsonReader:
             document = whole((block for block, _ in itertools.chain(first, blocks)), f"The JSON document {file}")
             yield from numbered(self._document(document, file), start)
             return
-        names, strings = dict[str, None](), pa.schema([])
-        for block, place in itertools.chain(first, blocks):
-            table = self._parse(block, strings)
-            if table is not None:
-                names |= dict.fromkeys(table.column_names)
-                # Arrow takes strings that look like dates for timestamps, so read those columns again as strings.
-                typed = [
-                    (f.name, map_leaves(f.type, lambda t: pa.string() if pa.types.is_timestamp(t) else t))
-                    for f in table.schema
-                ]
-                if dated := [pair for pair, field in zip(typed, table.schema, strict=True) if pair[1] != field.type]:
-                    strings = pa.schema(dict(zip(strings.names, strings.types, strict=True)) | dict(dated))
-                    table = self._parse(block, strings)
+        names: dict[str, None] = {}  # In the order of their first appearance, which Arrow does not keep for `strings`.
+        for table, block, place in _parsed(itertools.chain(first, blocks), parsing_threads(file)):
             if table is None:
                 table = _table(self._values(block, file, place.lines), file, rows)
             else:
+                names |= dict.fromkeys(table.column_names)
                 table = table.select(list(filter(set(table.column_names).__contains__, names)))
             yield table, [rows, *place]
             rows += len(table)
-
-    def _parse(self, block: bytes, strings: pa.Schema) -> pa.Table | None:
-        if _too_deep(block):
-            return None
-        try:
-            table = arrow_json.read_json(pa.BufferReader(block), parse_options=arrow_json.ParseOptions(strings))
-            table.validate(full=not block.isascii())
-        except pa.ArrowException:
-            return None
-        return table if _is_exact(table) else None
 
     def _values(self, data: bytes, file: DataFile, lines: int = 0) -> list[Any]:
         """Every JSON value in `data`, however they are spread over lines."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.core.host import available_memory
 
 LONGEST_LINE = 1 << 30
+_BUFFERED = (io.BufferedReader, io.BytesIO, io.TextIOWrapper)
 _LARGEST_WHOLE = 16 << 30
 _PIECE = 16 << 20  # Up to this, no one needs to ask how much memory there is.
 
@@ -29,8 +32,11 @@ def whole(pieces: Iterable[Any], what: object, empty: Any = b"") -> Any:
 
 
 def read_whole(file: Any, what: object) -> Any:
-    nothing = file.read(0)
-    return whole(iter(functools.partial(file.read, _PIECE), nothing), what, nothing)
+    first = file.read(_PIECE)
+    if len(first) < _PIECE and isinstance(file, _BUFFERED):  # Only these never stop short of the end.
+        return first
+    nothing = first[:0]
+    return whole(itertools.chain([first], iter(functools.partial(file.read, _PIECE), nothing)), what, nothing)
 
 
 def lines(file: Any, name: object) -> Iterator[Any]:

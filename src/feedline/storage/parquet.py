@@ -17,6 +17,7 @@ from feedline.storage.limits import check_size, read_whole
 from feedline.storage.remote import RemoteFile
 
 _BLOCK_BYTES = 32 << 20
+_THREADED_BYTES = 256 << 10
 _FOOTER_BYTES = 16 << 10  # A first guess.
 _GAP_BYTES = 8 << 10  # Ranges this close are fetched as one.
 
@@ -128,16 +129,18 @@ class ParquetReader:
         group = footer.row_group(number)
         # Dictionaries can make the decoded size many times the stored one, hence the cap on rows.
         rows = min(max(group.num_rows * _BLOCK_BYTES // max(group.total_byte_size, 1), 1), 1 << 16)
+        use_threads = file.remote is None and group.total_byte_size > _THREADED_BYTES
         with file.open() if whole is None else pa.BufferReader(whole) as stream:
             opened = self._open(stream, file, footer, number)
             metadata = opened.schema_arrow.metadata
-            for batch in opened.iter_batches(rows, [number], self._wanted, file.remote is None):
+            for batch in opened.iter_batches(rows, [number], self._wanted, use_threads):
                 yield self._finish(pa.Table.from_batches([batch]).replace_schema_metadata(metadata))
 
     def parts(self, file: DataFile) -> Iterator[Part]:
-        """They can be read at the same time. The first has no rows, but the columns."""
+        """They can be read at the same time. A first one with no rows checks the columns, or is all there is."""
         footer, whole = read_footer(file), None if file.seeks else file.read()
-        yield Part(-1, 0, iter([self.empty(file, footer)]))
+        if self.columns is not None or self.filters is not None or footer.num_rows == 0:
+            yield Part(-1, 0, iter([self.empty(file, footer)]))
         for number in self._groups(footer):
             yield Part(number, footer.row_group(number).total_byte_size, self._batches(file, footer, number, whole))
 
@@ -145,6 +148,8 @@ class ParquetReader:
         """A block is named by its row group and its number there."""
         first, passed = start or (-1, 0)
         for number, _, blocks in self.parts(file):
-            for place, table in enumerate(blocks if number >= first else ()):
+            if number < first:
+                continue
+            for place, table in enumerate(blocks):
                 if number > first or place >= passed:
                     yield table, [number, place]

@@ -34,7 +34,7 @@ _cache_lock = threading.Lock()
 
 
 def redact(text: str) -> str:
-    return _SECRETS.sub("", text)
+    return _SECRETS.sub("", text) if "@" in text or "?" in text else text
 
 
 def is_url(path: str) -> bool:

@@ -9,32 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
+from feedline.core.host import cores_here
+from feedline.storage.encodings import SAMPLE_BYTES, detect_encoding
 from feedline.storage.files import DataFile
 from feedline.storage.limits import LONGEST_LINE, check_size
 
-SAMPLE_BYTES = 1 << 20
 BLOCK_BYTES = 4 << 20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-
-
-def detect_encoding(sample: bytes, name: object) -> str:
-    """`sample` is a file's first SAMPLE_BYTES."""
-    if sample.isascii() and b"\0" not in sample:  # Asking costs more than reading a small file does.
-        return "utf_8"
-    if len(sample) >= SAMPLE_BYTES:  # Do not end inside a character.
-        end = max(sample.rfind(b"\n"), sample.rfind(b" "))
-        sample = sample[: end // 4 * 4 if b"\0" in sample[:64] else end]
-    found = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
-    # Text that is valid UTF-8 is next to never anything else, however odd its characters look.
-    match = next((m for m in found if "utf_8" in m.could_be_from_charset and b"\0" not in sample[:64]), found.best())
-    if match is None:
-        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Pass its encoding=.")
-    return "utf_8" if "utf_8" in match.could_be_from_charset else match.encoding
 
 
 class Mark(NamedTuple):
@@ -45,23 +29,23 @@ class Mark(NamedTuple):
     lines: int = 0
 
 
-def _as_utf8(file: DataFile, start: Mark) -> Iterator[tuple[bytes, str]]:
+def _as_utf8(file: DataFile, start: Mark, size: int) -> Iterator[tuple[bytes, str]]:
     direct = start.encoding is not None and codecs.lookup(start.encoding).name == "utf-8"
     with file.open(start.offset if direct else 0) as stream:
-        data, unwanted = stream.read(BLOCK_BYTES), 0 if direct else start.offset
+        data, unwanted = stream.read(size), 0 if direct else start.offset
         codec = codecs.lookup(start.encoding or detect_encoding(data[:SAMPLE_BYTES], file))
         decoder = None if codec.name == "utf-8" else codec.incrementaldecoder()
         while data:
             data = data if decoder is None else decoder.decode(data).encode()
             yield data[unwanted:], codec.name
-            data, unwanted = stream.read(BLOCK_BYTES), max(unwanted - len(data), 0)
+            data, unwanted = stream.read(size), max(unwanted - len(data), 0)
         yield decoder.decode(b"", True).encode() if decoder else b"", codec.name
 
 
-def line_blocks(file: DataFile, start: Mark) -> Iterator[tuple[bytes, Mark]]:
+def line_blocks(file: DataFile, start: Mark, size: int | None = None) -> Iterator[tuple[bytes, Mark]]:
     """The file as UTF-8 without a byte order mark, in blocks that end where lines do."""
     pieces, (encoding, offset, lines) = list[bytes](), start
-    for data, encoding in _as_utf8(file, start):
+    for data, encoding in _as_utf8(file, start, size or BLOCK_BYTES):
         end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
         if end:
             block, pieces = b"".join([*pieces, memoryview(data)[:end]]), []
@@ -71,6 +55,16 @@ def line_blocks(file: DataFile, start: Mark) -> Iterator[tuple[bytes, Mark]]:
         check_size(sum(map(len, pieces)), f"Line {lines + 1} of {file}", LONGEST_LINE)
     if block := b"".join(pieces):
         yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
+
+
+def is_ascii(block: bytes) -> bool:
+    """Unlike `bytes.isascii`, it releases the GIL."""
+    return bool(np.frombuffer(block, np.int8).min(initial=0) >= 0)
+
+
+def parsing_threads(file: DataFile) -> int:
+    """More than a few would only wait for the one that cuts the blocks."""
+    return 0 if file.is_small else min(cores_here(), 4)
 
 
 def numbered(blocks: Iterator[pa.Table], start: int | None) -> Iterator[tuple[pa.Table, int]]:
@@ -117,5 +111,6 @@ class TextReader:
         return ((self._lines(text), list(mark)) for text, mark in self._texts(file, Mark(*start or [self.encoding])))
 
     def blocks(self, file: DataFile) -> Iterator[pa.Table]:
-        yield pa.table({"text": pa.array([], pa.string())})
-        yield from (table for table, _ in self.resume(file, None))
+        tables = (table for table, _ in self.resume(file, None))
+        yield next(tables, pa.Table.from_batches([], pa.schema({"text": pa.string()})))
+        yield from tables

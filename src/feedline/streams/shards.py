@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.core.batch import Indices
+from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor
-from feedline.execution.read_ahead import map_ahead
 from feedline.streams import lanes
 
-REMOTE_THREADS = 16
-THREADED_BYTES = 64 << 10  # A smaller block is read sooner than it is handed over.
 SHARD, BLOCK, ROWS, BYTES = range(4)  # The columns of a catalog.
 _AHEAD_BYTES, _AHEAD_SPANS = 256 << 20, 256
 

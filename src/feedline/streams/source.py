@@ -14,8 +14,8 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
+from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.execution.read_ahead import map_ahead
 from feedline.streams import lanes
 from feedline.streams.plan import Part, Plan, Shuffling, Stride, Window
 from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShards, SequentialShards, Shards, Span

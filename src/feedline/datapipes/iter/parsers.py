@@ -39,8 +39,10 @@ def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
     name, stream = name_and_stream(item, "read_from_stream")
     with reading(name, stream) as file:
         try:
-            while piece := file.read(size) if size else limits.read_whole(file, redact(name)):
+            while size and (piece := file.read(size)):
                 yield name, piece
+            if not size and (content := limits.read_whole(file, redact(name))):
+                yield name, content
         except UnicodeDecodeError as error:
             raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
 

@@ -45,8 +45,9 @@ class IterableWrapper(IterDataPipe[Any]):
         return len(self.iterable)
 
 
-def _matches(name: str, masks: str | Sequence[str]) -> bool:
-    return not masks or any(fnmatch.fnmatch(name, mask) for mask in listed(masks))
+def _matching(names: list[str], masks: str | Sequence[str]) -> list[str]:
+    found = {name for mask in listed(masks or "*") for name in fnmatch.filter(names, mask)}
+    return [name for name in names if name in found]
 
 
 def _reraise(error: OSError) -> None:
@@ -81,12 +82,13 @@ class FileLister(_Lister):
     def _list(self, root: Any) -> Iterator[str]:
         root = os.path.abspath(root) if self.abspath else os.fspath(root)
         if os.path.isfile(root):
-            if _matches(os.path.basename(root), self.masks):
+            if _matching([os.path.basename(root)], self.masks):
                 yield root
             return
         for folder, folders, names in os.walk(root, onerror=_reraise):
             folders[:] = sorted(folders) if self.recursive else []
-            yield from (os.path.join(folder, name) for name in sorted(names) if _matches(name, self.masks))
+            prefix = os.path.join(folder, "")
+            yield from (prefix + name for name in _matching(sorted(names), self.masks))
 
     def __len__(self) -> int:
         return stated(self, self.length)
@@ -103,9 +105,8 @@ class FSSpecFileLister(_Lister):
         if paths is None:
             yield root
             return
-        for found in paths:
-            if _matches(found, self.masks):
-                yield system.unstrip_protocol(found) if is_url(root) else found
+        for found in _matching(paths, self.masks):
+            yield system.unstrip_protocol(found) if is_url(root) else found
 
 
 def _open_local(path: Any, binary: bool, encoding: str | None) -> Any:

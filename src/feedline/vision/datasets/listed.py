@@ -16,11 +16,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.imaging.files import all_grey
-from feedline.storage.csv import read_cells
+from feedline.storage.csv_cells import CsvCells
 from feedline.storage.csv_layout import sniff
+from feedline.storage.encodings import SAMPLE_BYTES
 from feedline.storage.files import DataFile
 from feedline.storage.paths import PathList
-from feedline.storage.text import SAMPLE_BYTES
 from feedline.vision.datasets.base import FileDataset, Transform, number_classes
 from feedline.vision.datasets.folder import IMG_EXTENSIONS
 from feedline.vision.datasets.samples import Samples
@@ -103,7 +103,7 @@ class ImageCSV(FileDataset):
         file = DataFile(os.path.expanduser(self.csv_path))
         layout = sniff(file.read(SAMPLE_BYTES), file)
         path, label, has_header = _find_columns(file, layout.header, path_column, label_column)
-        table = pa.concat_tables(read_cells(file, layout, header=has_header))
+        table = pa.concat_tables(CsvCells(file, layout, has_header).tables())
         if len(table) == 0:
             raise ValueError(f"{file} lists no images.")
         names, labels = ([(cell or "").strip() for cell in table[column].to_pylist()] for column in (path, label))
