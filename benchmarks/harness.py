@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
+from pathlib import Path
 import functools
 import gc
 import multiprocessing
@@ -113,3 +115,15 @@ def summary() -> None:
     for case in sorted(_ratios, key=_ratios.__getitem__):
         if _ratios[case] < 0.9:
             print(f"- {_ratios[case]:.2f} {case}")
+
+
+def run_named(benchmarks: Iterable[Callable[[Any], None]], description: str) -> None:
+    """Those that the command line names, or else all. Each is given `rows` and `images`."""
+    named = {function.__name__: function for function in benchmarks}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(named))
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--images", type=Path, help="a folder of JPEGs, without which image cases are left out")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        named[name](arguments)

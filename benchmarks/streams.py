@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 import torchvision
-from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls
+from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls, run_named
 from offline import ROOT, datasets
 from samples import records, tokens
 
@@ -125,6 +125,8 @@ def latency(args):
 
 
 def tar(args):
+    if args.images is None:
+        return
     import webdataset
 
     count, paths = 1000, itertools.cycle(sorted(args.images.rglob("*.*"))[:1000])
@@ -188,12 +190,4 @@ def planning(args):
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (parquet, jsonl, verbs, latency, tar, planning)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(benchmarks))
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--images", type=Path, help="a folder of JPEGs, without which `tar` is left out")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        if name != "tar" or arguments.images:
-            benchmarks[name](arguments)
+    run_named((parquet, jsonl, verbs, latency, tar, planning), __doc__)

@@ -16,7 +16,7 @@ import pyarrow as pa
 import soundfile
 import torch
 import torchvision
-from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls
+from harness import CORES, WORKER_SETTINGS, Contender, compare, compare_calls, run_named
 from offline import LIBRARIES, ROOT, datasets, empty_folder, saved
 from samples import records, tokens
 
@@ -155,11 +155,4 @@ def memory(args):
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (batches, verbs, files, media, memory)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(benchmarks))
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--images", type=Path, help="a folder of photos, for `media`")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        benchmarks[name](arguments)
+    run_named((batches, verbs, files, media, memory), __doc__)

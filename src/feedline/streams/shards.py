@@ -16,6 +16,7 @@ from feedline.core.stream import Chunks, Context, Cursor
 from feedline.streams import lanes
 
 SHARD, BLOCK, ROWS, BYTES = range(4)  # The columns of a catalog.
+_QUEUED = 8  # Blocks beyond those being read, or a window if that is more, so that no thread runs dry.
 _AHEAD_BYTES, _AHEAD_SPANS = 256 << 20, 256
 
 
@@ -102,7 +103,7 @@ class CountedShards(Shards):
     def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.Window]) -> Iterator[Any]:
         """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
         jobs = ((Span.of(blocks[number]), rows) for window in windows for number, *rows in window.pieces)
-        reads = self.read_ahead(context, jobs, len(windows[0].pieces) if windows else 0)  # A window ahead.
+        reads = self.read_ahead(context, jobs, max(len(windows[0].pieces) if windows else 0, _QUEUED))
         for window in windows:
             parts = [chunk.cut(*rows) for chunk, rows in itertools.islice(reads, len(window.pieces))]
             yield parts[0].join(parts)
