@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-from pathlib import Path
 import functools
 import gc
 import multiprocessing
@@ -15,6 +14,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from feedline.core.host import cores_here

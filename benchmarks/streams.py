@@ -5,7 +5,6 @@ python benchmarks/streams.py [parquet jsonl verbs latency tar planning] [--rows 
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
 import itertools

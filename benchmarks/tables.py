@@ -5,7 +5,6 @@ python benchmarks/tables.py [batches verbs files media memory] [--rows N] [--ima
 
 from __future__ import annotations
 
-import argparse
 import io
 import subprocess
 import sys

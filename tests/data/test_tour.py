@@ -72,3 +72,11 @@ def test_explain_says_what_runs_where_and_what_holds(capsys):
     text = data.DataLoader(dataset, sampler=data.DistributedSampler(dataset, 2, 0), num_workers=2).explain()
     assert "runs: inline" in text
     assert "resume on other ranks: yes" in text
+
+
+def test_a_list_of_ready_samples_needs_no_processes():
+    samples = [(torch.full((2,), n), n, str(n)) for n in range(9)]
+    loader = data.DataLoader(samples, 4, num_workers=2)
+    assert "runs: inline" in loader.explain()
+    assert_same(list(loader), list(torch.utils.data.DataLoader(samples, 4)))
+    assert "processes" in data.DataLoader([Plain()], num_workers=2).explain()

@@ -96,3 +96,8 @@ def test_a_field_that_holds_no_labels_is_passed_over(extra):
 def test_whole_float_labels_get_their_class_names(folder):
     dataset, labels = ImageFolder(folder), torch.tensor([0, 1, 0])
     assert show([PLAIN, labels.float()], dataset) == show([PLAIN, labels], dataset)
+
+
+def test_grey_and_colour_floats_share_a_sheet():
+    sheet = show([torch.full((1, 8, 8), 0.2), torch.ones(3, 8, 8) * torch.tensor([1.0, 0, 0])[:, None, None]])
+    assert {(51, 51, 51), (255, 0, 0)} <= {colour for _, colour in sheet.getcolors()}

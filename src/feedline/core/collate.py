@@ -27,7 +27,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
         reason = _fault(batch, "sample")
         if reason is None:
             raise
-        kind = TypeError if isinstance(error, TypeError) else KeyError if isinstance(error, KeyError) else RuntimeError
+        kind = next((kind for kind in (TypeError, KeyError) if isinstance(error, kind)), RuntimeError)
         raise kind(f"Cannot collate this batch: {reason}. Make the samples alike, or pass a collate_fn.") from error
 
 

@@ -49,9 +49,11 @@ class Destination:
         """An array or a tensor on the device, if it fits."""
         with self._lock:
             if id(data) not in self._copies:
-                fits = self.works_there and self.reserve(data.nbytes)
-                whole = (data if isinstance(data, torch.Tensor) else torch.from_numpy(data.copy())) if fits else None
-                self._copies[id(data)] = data, None if whole is None else whole.to(self.device, copy=True)
+                copy = None
+                if self.works_there and self.reserve(data.nbytes):
+                    whole = data if isinstance(data, torch.Tensor) else torch.from_numpy(data.copy())
+                    copy = whole.to(self.device, copy=True)
+                self._copies[id(data)] = data, copy
             return self._copies[id(data)][1]
 
     def drop_copies(self) -> None:

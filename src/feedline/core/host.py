@@ -70,7 +70,9 @@ def local_ranks() -> int:
 
 def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
     """The room under each memory limit above this process."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in _CGROUPS:
             continue

@@ -38,7 +38,9 @@ def map_ahead(
     if threads == 0:
         yield from map(function, items)
         return
-    pool, running, load = ThreadPoolExecutor(threads, "feedline"), deque[tuple[Future[T], float]](), 0.0
+    pool = ThreadPoolExecutor(threads, "feedline")
+    running = deque[tuple[Future[T], float]]()
+    load = 0.0
     try:
         for item in items:
             running.append((pool.submit(function, item), weight(item) if weight else 0))

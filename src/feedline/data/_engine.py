@@ -126,7 +126,8 @@ class Engine:
         cache, there = loader.executor != "ray" and loader.cache, self._destination(loader)  # A cache is local memory.
         if self._settings != (cache, there) or self.planning.outdated:
             arena = Arena(None if cache == "auto" else cache) if cache else None
-            self._settings, self.planning = (cache, there), Planning(arena, Destination(*there) if there else None)
+            self._settings = (cache, there)
+            self.planning = Planning(arena, Destination(*there) if there else None)
         return self.planning
 
     def plan(self, loader: Any) -> Indexed:
@@ -150,10 +151,13 @@ class Engine:
         if loader.pin_memory and not torch.accelerator.is_available():
             warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=5)
         pins = can_pin and (loader.pin_memory if device is None else device.type == "cuda")
-        index = (torch.accelerator.current_device_index() if device is None else device.index) if pins else None
+        index = None
+        if pins:
+            index = torch.accelerator.current_device_index() if device is None else device.index
         if self._moving != (device, index):
             self.pool = BufferPool(spare=4) if index is None else PinnedPool(4, index)
-            self._moving, self._mover = (device, index), Mover(device, self.pool) if pins or device else None
+            self._moving = (device, index)
+            self._mover = Mover(device, self.pool) if pins or device else None
         return self._mover
 
     def new_executor(self, loader: Any, fetcher: Any, lanes: int) -> Executor:

@@ -135,13 +135,15 @@ def _stream_promises(loader: Any, placement: Placement) -> dict[str, str]:
 def explain(loader: Any, engine: Engine) -> Explanation:
     dataset = loader.dataset
     if is_stream(dataset):
-        traits, placement = Traits(tuple(step.describe() for step in dataset.plan.walk())), place_stream(loader)
+        traits = Traits(tuple(step.describe() for step in dataset.plan.walk()))
+        placement = place_stream(loader)
         promises = _stream_promises(loader, placement)
     elif is_pipe(dataset):
         from feedline.data._pipe_epoch import Piping
 
         piping = Piping.of(loader)
-        traits, placement = Traits(tuple(step.describe() for step in piping.plan.walk())), piping.placement
+        traits = Traits(tuple(step.describe() for step in piping.plan.walk()))
+        placement = piping.placement
         promises = piping.promises(loader, _randomness(placement))
     elif isinstance(dataset, stock.IterableDataset):
         traits = Traits((f"{type(dataset).__name__}.__iter__, called as written",))

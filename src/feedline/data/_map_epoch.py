@@ -55,7 +55,8 @@ class MapEpoch(Epoch):
         if has_hooks(loader.dataset):
             carried = run.lanes or self._carried()
             if run.resumed and len(carried) != self._lanes:  # Each copy's state goes on until the pass ends.
-                self._lanes, placement = len(carried), dataclasses.replace(placement, place="processes")
+                self._lanes = len(carried)
+                placement = dataclasses.replace(placement, place="processes")
             run.lanes = carried if len(carried) == self._lanes else [Checkpoint()] * self._lanes
 
         seed = None if loader.seed is None else progress.seed_for(loader.seed, "order")

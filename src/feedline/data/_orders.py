@@ -39,7 +39,9 @@ class DrawnOrder:
         self._sampling, self._seed = sampling, seed
         self._origin, self._start, self._owes_draw = None, 0, False
         if saved is not None:
-            self._origin, self._start, self._owes_draw = saved["origin"], saved["start"], saved["owes_draw"]
+            self._origin = saved["origin"]
+            self._start = saved["start"]
+            self._owes_draw = saved["owes_draw"]
         self._size = 0
         self.steps: int | None = None  # From here on, for the rank that has the most.
         self.exhausted_at = 0

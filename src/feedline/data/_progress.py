@@ -165,7 +165,10 @@ class Progress:
 
     def begin(self, holders: list[Any]) -> Pass:
         """The pass that a loaded state holds, unless the user has since asked for another epoch. Else a new one."""
-        loaded, told, previous, epochs = self.loaded, self._told, self.current, self._reclaim(holders)
+        loaded = self.loaded
+        told = self._told
+        previous = self.current
+        epochs = self._reclaim(holders)
         if loaded is None:
             abandoned = previous is not None and previous.batches and not previous.finished
         elif (run := self._resume(loaded, epochs)) is not None:

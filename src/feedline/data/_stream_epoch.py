@@ -26,7 +26,9 @@ from feedline.data._steps import Cutter, Share
 
 def place_stream(loader: Any) -> Placement:
     steps = [step.describe() for step in loader.dataset.plan.walk() if step.work]
-    user_code = [f"the stream's {step}" for step in steps] + ["the transform"] * loader.dataset.reading.user_code
+    user_code = [f"the stream's {step}" for step in steps]
+    if loader.dataset.reading.user_code:
+        user_code.append("the transform")
     return place_work(loader, Traits(user_code=tuple(user_code), sample_bytes=1 << 20))
 
 
@@ -70,7 +72,8 @@ class _StreamOrder:
             self.cuts, self.keys, self.start = saved["cuts"], saved["keys"], saved["cursor"]
             self.held = saved["held"] and saved["world"] == world
             if saved["world"] != world:
-                self.cuts, self.start = [*self.cuts, [saved["world"], self.start[2], int(saved["held"])]], [None, 0, 0]
+                self.cuts = [*self.cuts, [saved["world"], self.start[2], int(saved["held"])]]
+                self.start = [None, 0, 0]
 
     def state(self, cursor: list[Any] | None) -> dict[str, Any]:
         return {
@@ -125,7 +128,8 @@ class StreamEpoch(PlanEpoch):
         worker_seed = self._draw_seeds(run)
         collate_fn = default_collate if is_default(loader.collate_fn) else loader.collate_fn
         user_code = reading.user_code or "the collate_fn" in placement.user_code
-        seeds, there = user_code and placement.place != "threads", self._engine.planning_for(loader).destination
+        seeds = user_code and placement.place != "threads"
+        there = self._engine.planning_for(loader).destination
         finisher = _Finisher(
             reading, collate_fn, loader.batch_size is not None, seeds, there and Destination(there.device)
         )
@@ -149,7 +153,8 @@ class StreamEpoch(PlanEpoch):
         cutter = Cutter(reader, reading, size, loader.drop_last, key, share, not user_code, learn)
         groups = _finished(cutter.jobs(rows, nominal), finisher, runner, self._engine.pool, reading)
         self._batches = _one_by_one(groups, self._tally.stages)
-        self._quorum, self._endless = self._engine.quorum if loader.stop_together else None, plan.endless
+        self._quorum = self._engine.quorum if loader.stop_together else None
+        self._endless = plan.endless
         self._running = {"epoch": context.epoch, "key": key, "common": shared, "cuts": order.cuts}
         stream.follow(self._running | {"position": position, "rows": rows})
         self._rows, self._others_go_on = rows, self._last is not None and nominal < self._last

@@ -157,11 +157,14 @@ class DataLoader(stock.DataLoader[T]):
         _check_device(device, device_cache, device_decode)
         if (device_cache or device_decode) and isinstance(dataset, stock.IterableDataset):
             raise ValueError("device_cache and device_decode need a map-style dataset.")
-        self.device, self.device_cache, self.device_decode = device, int(device_cache), float(device_decode)
+        self.device = device
+        self.device_cache = int(device_cache)
+        self.device_decode = float(device_decode)
         self.stop_together = stop_together
         self.seed = None if seed is None else operator.index(seed)
         self.cache = "auto" if cache is True or cache == "auto" else int(cache) or False
-        self.on_error, self.max_skipped = _one_of("on_error", on_error, "raise", "skip"), max_skipped
+        self.on_error = _one_of("on_error", on_error, "raise", "skip")
+        self.max_skipped = max_skipped
         self.executor = _one_of("executor", executor, "auto", "threads", "processes", "ray")
         self.snapshot_every_n_steps = snapshot_every_n_steps or 2**62
         self._progress = Progress()

@@ -72,7 +72,8 @@ class DistributedSampler(stock.DistributedSampler[int]):
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
         self.pad = pad
         if not pad and not drop_last:
-            self.num_samples, self.total_size = len(places(self, len(dataset), 0, self.rank)), len(dataset)
+            self.num_samples = len(places(self, len(dataset), 0, self.rank))
+            self.total_size = len(dataset)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "epoch":  # Here, since a subclass's `set_epoch` need not call ours.
@@ -102,7 +103,9 @@ class DistributedWeightedSampler(DistributedSampler):
             weights, len(weights) if num_samples is None else num_samples, replacement
         )
         super().__init__(range(checked.num_samples), num_replicas, rank, True, seed, drop_last)
-        self.weights, self.replacement, self._count = checked.weights, replacement, checked.num_samples
+        self.weights = checked.weights
+        self.replacement = replacement
+        self._count = checked.num_samples
 
     def draw(self, generator: torch.Generator) -> Indices:
         return weighted_order(self.weights, self._count, self.replacement, generator)

@@ -106,7 +106,9 @@ class LengthGroupedSampler(Sampler[int]):
     """
 
     def __init__(self, lengths: Sequence[int], batch_size: int, generator: torch.Generator | None = None) -> None:
-        self.lengths, self.batch_size, self.generator = as_lengths(lengths, batch_size), batch_size, generator
+        self.lengths = as_lengths(lengths, batch_size)
+        self.batch_size = batch_size
+        self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
         yield from each(grouped_order(self.lengths, self.batch_size, self.generator))

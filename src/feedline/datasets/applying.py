@@ -46,7 +46,10 @@ class _Columns(dict[str, Any]):
     """The columns that have been looked at. For a batch, each is a list of one: the batch's."""
 
     def __init__(self, source: TableSource, rows: range, batched: bool) -> None:
-        self.source, self.rows, self.batched, self.names = source, rows, batched, dict.fromkeys(source.names)
+        self.source = source
+        self.rows = rows
+        self.batched = batched
+        self.names = dict.fromkeys(source.names)
         if source.transform is not None:
             spans = [rows] if batched else [rows[place : place + 1] for place in range(len(rows))]
             results = [source.transformed(span) for span in spans]

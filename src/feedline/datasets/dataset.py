@@ -132,7 +132,8 @@ class Dataset(DatasetTransfers):
         >>> dataset.map(lambda batch: tokenizer(batch["text"]), batched=True, num_proc=4)
         """
         how = {"with_indices": with_indices, "with_rank": with_rank, "batched": batched, "fn_kwargs": fn_kwargs or {}}
-        removed, features = self._table.check(remove_columns or ()), None if features is None else Features(features)
+        removed = self._table.check(remove_columns or ())
+        features = None if features is None else Features(features)
         call = self._call(
             function or nothing, input_columns, batch_size, remove_columns=removed, features=features, **how
         )

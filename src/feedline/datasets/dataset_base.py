@@ -45,7 +45,8 @@ class DatasetBase:
 
     def _with(self, table: Table, renamed: Mapping[str, str] | None = None) -> Self:
         dataset = copy.copy(self)
-        dataset._table, dataset._format = table, self._format.following(renamed or {}, self._table.views, table.views)
+        dataset._table = table
+        dataset._format = self._format.following(renamed or {}, self._table.views, table.views)
         dataset.info = dataclasses.replace(self.info, features=Features(table.features))
         return dataset
 

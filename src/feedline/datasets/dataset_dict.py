@@ -21,7 +21,9 @@ def each(name: str, kind: type = Dataset) -> Any:
     @functools.wraps(getattr(kind, name))
     def verb(self: Any, *args: Any, **kwargs: Any) -> Any:
         results = {split: getattr(dataset, name)(*args, **kwargs) for split, dataset in self.items()}
-        return None if name.startswith(("set_", "reset_")) else results if name == "unique" else type(self)(results)
+        if name.startswith(("set_", "reset_")):
+            return None
+        return results if name == "unique" else type(self)(results)
 
     return verb
 

@@ -38,7 +38,8 @@ def _reads(builder: str) -> Any:
         **options: Any,
     ) -> DatasetTransfers:
         paths = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        files, features = [file for path in paths for file in Finder().find(path)], features and Features(features)
+        files = [file for path in paths for file in Finder().find(path)]
+        features = features and Features(features)
         table = read_files(builder, files, options, features, cache_dir=cache_dir, in_memory=keep_in_memory)
         return cls(table, DatasetInfo(builder_name=builder), split or "train")
 

@@ -288,12 +288,14 @@ def from_json(description: Any) -> Any:
     if not isinstance(description.get("_type"), str):
         return {name: from_json(inner) for name, inner in description.items()}
     kind = _CLASSES.get(description["_type"])
-    names = ("feature", "length") if kind is Sequence else [f.name for f in dataclasses.fields(kind)] if kind else ()
+    if kind is None:
+        return Opaque(description, Value("null"))
+    names = ("feature", "length") if kind is Sequence else [f.name for f in dataclasses.fields(kind)]
     settings = {
         name: from_json(value) if name == "feature" else value for name, value in description.items() if name in names
     }
     try:
-        return kind(**settings) if kind else Opaque(description, Value("null"))
+        return kind(**settings)
     except ValueError:  # A type that has no name to parse. The Arrow schema has it.
         return Value("null")
 

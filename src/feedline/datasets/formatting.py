@@ -98,7 +98,7 @@ class Formatter:
         self.type, self.device, self.dtype = type, options.get("device"), options.get("dtype")
         self.keep_dtypes = options.get("keep_dtypes", False)
         self.channels_last = options.get("layout", "CHW" if type == "torch" else "HWC") == "HWC"
-        self.form: Any = "python" if type is None else "tensor" if type == "torch" else "numpy"
+        self.form: Any = {None: "python", "torch": "tensor"}.get(type, "numpy")
         self._widest = np.dtype(np.int64)
         if type == "jax":
             import jax

@@ -48,7 +48,8 @@ class _Layout:
             self.children = [_Layout([chunk.values for chunk in chunks], kind.value_type)]
             self.limits = np.array([len(chunk.values) for chunk in chunks], np.int64)
         elif self.wide or types.is_string(kind) or types.is_binary(kind):
-            self.offsets, self.values = _addresses(chunks, 1) + starts * (8 if self.wide else 4), _addresses(chunks, 2)
+            self.offsets = _addresses(chunks, 1) + starts * (8 if self.wide else 4)
+            self.values = _addresses(chunks, 2)
             self.limits = np.array([len(chunk.buffers()[2] or b"") for chunk in chunks], np.int64)
         elif types.is_primitive(kind) or types.is_decimal(kind) or types.is_fixed_size_binary(kind):
             self.values = None if types.is_null(kind) else _addresses(chunks, 1) + starts * kind.byte_width
@@ -77,7 +78,8 @@ class _Layout:
                 raise _TooLarge
             parts.append(pa.py_buffer(offsets if self.wide else offsets.astype(np.int32)))
         elif isinstance(self.kind, pa.FixedSizeListType):
-            inner, total = runs * (1, self.kind.list_size, self.kind.list_size), count * self.kind.list_size
+            inner = runs * (1, self.kind.list_size, self.kind.list_size)
+            total = count * self.kind.list_size
         if self.values is not None:
             parts.append(self._copy_values(inner, self.kind.byte_width if self.offsets is None else 1, total))
         elif self.bits is not None:

@@ -36,9 +36,10 @@ def pil_image(array: Any) -> Pillow.Image:
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
         array = array.transpose(1, 2, 0)
     array = array[..., 0] if array.shape[2:] == (1,) else array
-    for dtype in (np.uint8, np.uint16, np.int32) if array.dtype.kind in "iu" and array.dtype != np.uint16 else ():
-        if (array.astype(dtype) == array).all():
-            return Pillow.fromarray(array.astype(dtype))
+    if array.dtype.kind in "iu" and array.dtype != np.uint16:
+        for dtype in (np.uint8, np.uint16, np.int32):
+            if (array.astype(dtype) == array).all():
+                return Pillow.fromarray(array.astype(dtype))
     try:
         return Pillow.fromarray(array)
     except TypeError:

@@ -63,7 +63,8 @@ class IterableDataset(StreamBase):
             raise ValueError("Streams that are joined must all be split by node alike, or none of them.")
         alike = all(stream._format == streams[0]._format for stream in streams)
         dataset = cls(plan, info, split, streams[0]._format if alike else None)
-        dataset.ranks, dataset.entropy = streams[0].ranks, next((s.entropy for s in streams if s.entropy), 0)
+        dataset.ranks = streams[0].ranks
+        dataset.entropy = next((s.entropy for s in streams if s.entropy), 0)
         return dataset.with_plan(plan)
 
     # Picking rows

@@ -55,7 +55,10 @@ class StreamBase(Transfers, torch.utils.data.IterableDataset[Any]):
     def __init__(
         self, plan: Plan, info: DatasetInfo | None = None, split: str | None = None, format: Format | None = None
     ) -> None:
-        self.plan, self._info, self.split, self._format = plan, info or DatasetInfo(), split, format or Format()
+        self.plan = plan
+        self._info = info or DatasetInfo()
+        self.split = split
+        self._format = format or Format()
         self.ranks: tuple[int, int] | None = None  # Set by `split_dataset_by_node`.
         self.entropy = 0
         self._epoch = 0
@@ -189,7 +192,8 @@ class StreamBase(Transfers, torch.utils.data.IterableDataset[Any]):
         if (state := self.take_loaded()) is None:
             generated = any(isinstance(getattr(step, "shards", None), GeneratorShards) for step in plan.walk())
             draws = generated or self._format.type == "custom" or any(step.work for step in plan.walk())
-            key, info = derive(draw_seed(), rank) if draws else 0, torch.utils.data.get_worker_info()
+            key = derive(draw_seed(), rank) if draws else 0
+            info = torch.utils.data.get_worker_info()
             common = key if info is None else info.seed - info.id
             state = {"epoch": int(self.epoch), "key": key, "common": common, "cuts": [], "position": None, "rows": 0}
         self._running = running = {name: state[name] for name in ("epoch", "key", "common", "cuts", "position", "rows")}
@@ -219,7 +223,8 @@ class StreamBase(Transfers, torch.utils.data.IterableDataset[Any]):
 
         def read() -> Piece | None:
             piece = reader.read(size)
-            running["position"], running["rows"] = reader.position, running["rows"] + len(piece or ())
+            running["position"] = reader.position
+            running["rows"] = running["rows"] + len(piece or ())
             return piece
 
         return iter(read, None)

@@ -28,7 +28,7 @@ def contents(array: pa.Array) -> list[bytes]:
         return embedded
     paths = array.field("path").to_pylist()
     return [
-        data if data is not None else Path(path).read_bytes() if path else b""
+        Path(path).read_bytes() if data is None and path else data or b""
         for data, path in zip(embedded, paths, strict=True)
     ]
 
@@ -83,9 +83,9 @@ def linked_files(array: pa.Array, feature: Any) -> Iterator[str]:
 def data_key(table: Table) -> str:
     """The table's fingerprint, extended to the files that its cells point to."""
     versions = []
-    for name, feature in table.features.items():
-        for chunk in table.views[name].store.chunks[0] if is_media(feature) else ():
-            for path in linked_files(chunk, feature):
+    for name in (name for name, feature in table.features.items() if is_media(feature)):
+        for chunk in table.views[name].store.chunks[0]:
+            for path in linked_files(chunk, table.features[name]):
                 with contextlib.suppress(OSError):
                     versions.append(os.stat(path).st_ctime_ns)
     return digest([table.fingerprint(), np.array(versions, np.int64)])

@@ -59,7 +59,8 @@ class MediaFolder:
 
     def _labelled(self, files: Sequence[DataFile], classes: ClassLabel | None) -> Iterator[Block]:
         name, feature = self.column
-        columns, features = {name: pa.array(list(map(_cell, files)), MEDIA)}, Features({name: feature})
+        columns = {name: pa.array(list(map(_cell, files)), MEDIA)}
+        features = Features({name: feature})
         if classes is not None:
             columns["label"] = pa.array(classes.str2int(os.path.basename(os.path.dirname(str(f))) for f in files))
             features["label"] = classes

@@ -186,7 +186,8 @@ class Piece:
         for name in dict.fromkeys(itertools.chain.from_iterable(piece.columns for piece in pieces)):
             kinds = [piece.features[name] for piece in pieces if name in piece.columns]
             if any(type(kind) is Objects for kind in kinds):
-                columns[name], features[name] = [cell for piece in pieces for cell in piece.objects(name)], _OBJECTS
+                columns[name] = [cell for piece in pieces for cell in piece.objects(name)]
+                features[name] = _OBJECTS
                 continue
             alike = all(kind is kinds[0] or kind == kinds[0] for kind in kinds)
             features[name] = kinds[0] if alike else common_features([Features({name: kind}) for kind in kinds])[name]
@@ -204,7 +205,8 @@ class Piece:
         columns, features = dict[str, Any](), dict[str, Any]()
         for name, cells in self.columns.items():
             if type(cells) is list:
-                columns[name], features[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())], _OBJECTS
+                columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]
+                features[name] = _OBJECTS
             else:
                 features[name] = List(self.features[name])
                 columns[name] = pa.chunked_array([make_lists(offsets, one_array(cells), features[name], None)])

@@ -47,7 +47,8 @@ class Push:
         configs, infos = card.entries("configs"), card.entries("dataset_info")
         if not configs and (shards := [name for name in existing if re.match(r"data/[\w.]+-\d{5}-of-", name)]):
             configs["default"] = {"data_files": [{"split": s, "path": f"data/{s}-*"} for s in detect_splits(shards)]}
-        config, info = configs.setdefault(self.config_name, {}), infos.setdefault(self.config_name, {})
+        config = configs.setdefault(self.config_name, {})
+        info = infos.setdefault(self.config_name, {})
         listed = files_of(config) or {}
         paths = listed if isinstance(listed, dict) else {"train": listed}
         features = describe_features(next(iter(splits.values())).features)
@@ -101,7 +102,8 @@ class Push:
                 api.preupload_lfs_files(repo, added[-1:], create_pr=self.create_pr, **where)
                 if added[-1].path_or_fileobj == b"":  # It is uploaded, so the disk needs room for one shard only.
                     file.unlink()
-        prefixes, new = tuple(f"{self.folder}/{name}-" for name in splits), {add.path_in_repo for add in added}
+        prefixes = tuple(f"{self.folder}/{name}-" for name in splits)
+        new = {add.path_in_repo for add in added}
         stale = [
             huggingface_hub.CommitOperationDelete(path)
             for path in existing

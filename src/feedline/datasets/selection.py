@@ -139,7 +139,8 @@ def check_mix(count: int, probabilities: Sequence[float] | None, strategy: str) 
 
 def interleaved(lengths: Indices, probabilities: Sequence[float] | None, seed: int | None, strategy: str) -> Indices:
     """Rows of the datasets end to end, in the order of the mix."""
-    count, used = len(lengths), np.ones(len(lengths), bool) if probabilities is None else np.array(probabilities) > 0
+    count = len(lengths)
+    used = np.ones(len(lengths), bool) if probabilities is None else np.array(probabilities) > 0
     if (lengths[used] == 0).any() and (probabilities is not None or strategy == "all_exhausted"):
         raise ValueError("An empty dataset cannot be interleaved.")
     enough = np.any if strategy == "first_exhausted" else np.all

@@ -78,7 +78,9 @@ class Map(_TableFunction):
     def compute(self, piece: Piece, index: int) -> list[tuple[range, Piece, set[str]]]:
         results = []
         length = len(piece) - (len(piece) % self.call.batch_size if self.drop_last_batch and self.call.batched else 0)
-        for span, written, dropped in self.call.results(self._source(piece), range(length), index) if length else ():
+        if length == 0:
+            return []
+        for span, written, dropped in self.call.results(self._source(piece), range(length), index):
             made = Piece({}, {}, check_columns(written, "the result of map") if written else len(span))
             for name, cells in written.items():
                 arrow = isinstance(cells, pa.Array | pa.ChunkedArray)

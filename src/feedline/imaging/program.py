@@ -91,7 +91,8 @@ def _rescale(program: Program, mean: tuple[float, ...], std: tuple[float, ...]) 
 
 
 def _normalize(program: Program, step: Step) -> Program | None:
-    mean, std = _per_channel(step.fill, program.channels), _per_channel(step.noise, program.channels)
+    mean = _per_channel(step.fill, program.channels)
+    std = _per_channel(step.noise, program.channels)
     if program.kind != "floats" or mean is None or std is None:
         return None
     if not all(1e-30 < abs(s) < 1e30 for s in std):  # The kernel needs their reciprocals as float32.

@@ -97,7 +97,8 @@ def _dealing(accelerator: Any, loader: Any) -> Dealing:
     """accelerate works out the data-parallel rank, from any device mesh, for a loader that is then dropped."""
     probe = accelerator.prepare_data_loader(stock.DataLoader(range(1), accelerator.num_processes))  # type: ignore[arg-type]
     accelerator._dataloaders.remove(probe)
-    rank, world = getattr(probe.batch_sampler, "process_index", 0), getattr(probe.batch_sampler, "num_processes", 1)
+    rank = getattr(probe.batch_sampler, "process_index", 0)
+    world = getattr(probe.batch_sampler, "num_processes", 1)
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
     if accelerator.split_batches and size % world:
         raise ValueError(f"With split_batches, the batch size {size} must be a multiple of the {world} processes.")

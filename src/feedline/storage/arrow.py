@@ -21,7 +21,9 @@ def _cut_short(name: object) -> ValueError:
 
 
 def _as_bytes(kind: pa.DataType) -> pa.DataType:
-    return pa.binary() if pa.types.is_string(kind) else pa.large_binary() if pa.types.is_large_string(kind) else kind
+    if pa.types.is_string(kind):
+        return pa.binary()
+    return pa.large_binary() if pa.types.is_large_string(kind) else kind
 
 
 def _checked(table: pa.Table, name: object) -> pa.Table:

@@ -83,7 +83,8 @@ class CsvCells:
         for block, mark in line_blocks(self.file, Mark(self.layout.encoding), size):
             lines = lines if rest else mark.lines
             if mark.offset == 0:
-                block, lines = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % above, b"", block, count=1), above
+                block = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % above, b"", block, count=1)
+                lines = above
             block = rest + block
             end = self._whole_rows(block)
             if end:

@@ -37,7 +37,8 @@ class _Fetched(io.RawIOBase):
 
     def __init__(self, stream: RemoteFile, size: int, ranges: list[list[int]]) -> None:
         self._stream, self._size, self._position = stream, size, 0
-        self._starts, self._data = [start for start, _ in ranges], [stream.fetch(*span) for span in ranges]
+        self._starts = [start for start, _ in ranges]
+        self._data = [stream.fetch(*span) for span in ranges]
 
     def read(self, size: int = -1) -> bytes:
         start, number = self._position, bisect.bisect_right(self._starts, self._position) - 1

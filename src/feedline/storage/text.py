@@ -50,7 +50,8 @@ def line_blocks(file: DataFile, start: Mark, size: int | None = None) -> Iterato
         if end:
             block, pieces = b"".join([*pieces, memoryview(data)[:end]]), []
             yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
-            offset, lines = offset + len(block), lines + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
+            offset = offset + len(block)
+            lines = lines + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
         pieces.append(data[end:])
         check_size(sum(map(len, pieces)), f"Line {lines + 1} of {file}", LONGEST_LINE)
     if block := b"".join(pieces):

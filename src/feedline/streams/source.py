@@ -204,7 +204,9 @@ class Source(Plan):
         mine = lanes.unread(int(edges[-1]), context.cuts)
         for part in self.parts:
             mine = mine.share(part.number, part.total)
-        world = context.cuts[0][0] if context.cuts else self.parts[0].total if self.parts else 1
+        world = self.parts[0].total if self.parts else 1
+        if context.cuts:  # The lanes stay those of the ranks that began the epoch.
+            world = context.cuts[0][0]
         lane_edges = lanes.equal_edges(int(edges[-1]), world).tolist()
         size = (self.shuffling.buffer_size, self.shuffling.inputs) if self.shuffling.rows else (1, 1)
         wanted = []

@@ -167,7 +167,8 @@ class Slice(Step):
         position, index = cursor or ([None, self.start], self.start)
         reader = Reader(self.upstream, context, position)
         while (self.stop is None or index < self.stop) and (count := reader.available()):
-            count, position = count if self.stop is None else min(count, self.stop - index), reader.position
+            count = count if self.stop is None else min(count, self.stop - index)
+            position = reader.position
             yield reader.read(count), [position, index]
             index += count
 

@@ -87,7 +87,9 @@ def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
     steps = [step for each in flatten(transform) for step in read(each) or () if step.op == NORMALIZE]
     if len(steps) == 1:
         return steps[0].fill, steps[0].noise
-    values = np.concatenate([np.nan_to_num(image).reshape(len(image), -1, 1) for image in images], 1)
+    channels = max(map(len, images))  # Grey images may stand among colour ones.
+    flat = [np.nan_to_num(image).reshape(len(image), -1, 1) for image in images]
+    values = np.concatenate([np.broadcast_to(each, (channels, *each.shape[1:])) for each in flat], 1)
     for mean, std in _USUAL:
         if _gives_whole_levels(values, mean, std):
             return mean, std

@@ -97,7 +97,9 @@ class ImageCSV(FileDataset):
         names = [name.replace("\\", "/") for name in names]  # As a list made on Windows has them.
         paths = PathList((name if name.startswith("/") else prefix + name for name in names), self.root)
         self.samples = Samples.from_arrays(paths, self._number(labels, classes))
-        self.mode = ("L" if all_grey(paths) else "RGB") if mode == "auto" else mode
+        self.mode = mode
+        if mode == "auto":
+            self.mode = "L" if all_grey(paths) else "RGB"
 
     def _read(self, path_column: str | None, label_column: str | None) -> tuple[list[str], list[str]]:
         file = DataFile(os.path.expanduser(self.csv_path))

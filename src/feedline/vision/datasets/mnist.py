@@ -116,7 +116,8 @@ def _read_tensor(path: Path, axes: int) -> torch.Tensor:
 
 
 def _read_raw(folder: Path, split: str) -> tuple[torch.Tensor, torch.Tensor]:
-    image_file, label_file = folder / f"{split}-images-idx3-ubyte", folder / f"{split}-labels-idx1-ubyte"
+    image_file = folder / f"{split}-images-idx3-ubyte"
+    label_file = folder / f"{split}-labels-idx1-ubyte"
     images, labels = _read_tensor(image_file, 3), _read_tensor(label_file, 1)
     if len(images) != len(labels):
         raise RuntimeError(
