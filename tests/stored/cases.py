@@ -121,7 +121,20 @@ def pipe(_):
     return DataLoader(IterableWrapper(range(24)).shuffle(buffer_size=8), 3)
 
 
+def long_lines(name, header, line):
+    """A stream of 10 MB, whose state is saved past its first block."""
+
+    def make(folder):
+        (folder / name).write_text(header + "".join(line % (number, "x" * 100_000) for number in range(100)))
+        return DataLoader(datasets.load_dataset(folder / name, split="train", streaming=True).select_columns("id"), 30)
+
+    return make
+
+
 STATES = {
+    "csv_stream": long_lines("rows.csv", "id,text\n", "%d,%s\n"),
+    "json_stream": long_lines("rows.jsonl", "", '{"id": %d, "text": "%s"}\n'),
+    "list": lambda _: DataLoader(list(range(24)), 3, shuffle=True),
     "tensors": lambda _: DataLoader(numbers(), 3, shuffle=True),
     "distributed": distributed,
     "iterable": lambda _: DataLoader(Counting(), 3),
