@@ -45,6 +45,25 @@ def test_rows_are_the_same_wherever_the_blocks_are_cut(tmp_path, monkeypatch, op
         assert read(size) == whole
 
 
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("a,b\n1,\n2.5,x", {"a": [1.0, 2.5], "b": [None, "x"]}),
+        ('a,b\n"1",\n2.5,x', {"a": [1.0, 2.5], "b": [None, "x"]}),
+        ("a,b\r1,\r2.5,x\r", {"a": [1.0, 2.5], "b": [None, "x"]}),
+        ('a,b\r1,"x\ny"\r2.5,z\r', {"a": [1.0, 2.5], "b": ["x\ny", "z"]}),
+        ('"a\nz",b\r1,x\r2,y\r', {"a\nz": [1, 2], "b": ["x", "y"]}),
+        ('"a\nz",b', {"a\nz": [], "b": []}),
+        ("Title\n\na,b", {"a": [], "b": []}),
+    ],
+)
+def test_a_small_file_is_one_block_however_its_lines_end(tmp_path, text, columns):
+    (path := tmp_path / "a.csv").write_bytes(text.encode())
+    dataset = load_dataset(path, split="train")
+    assert dataset.to_dict() == columns
+    assert list(load_dataset(path, split="train", streaming=True)) == list(dataset)
+
+
 def test_a_quote_that_is_never_closed_is_refused_by_its_line(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_cells, "BLOCK_BYTES", 100)
     monkeypatch.setattr(csv_cells, "_LONGEST_QUOTE", 1000)

@@ -76,17 +76,31 @@ class CsvCells:
                 return int(ends[-1]) + 1
         return 0
 
+    def _lines(self, size: int) -> Iterator[tuple[bytes, Mark, bool]]:
+        """Each block, its mark, and whether it is known to be the last.
+
+        Short blocks are joined, so that the first has the header and all the rows that decide a stream's types.
+        """
+        held = list[tuple[bytes, Mark]]()
+        for pair in line_blocks(self.file, Mark(self.layout.encoding), size):
+            held.append(pair)
+            if sum(len(block) for block, _ in held) >= size - size // 8:
+                yield b"".join(block for block, _ in held), held[0][1], False
+                held = []
+        if held:
+            yield b"".join(block for block, _ in held), held[0][1], True
+
     def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """Each with the number of lines before it."""
         above = self.layout.lines_above + (self.layout.header_lines if self.header else 0)
         rest, lines = b"", 0
-        for block, mark in line_blocks(self.file, Mark(self.layout.encoding), size):
+        for block, mark, last in self._lines(size):
             lines = lines if rest else mark.lines
             if mark.offset == 0:
                 block = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % above, b"", block, count=1)
                 lines = above
             block = rest + block
-            end = self._whole_rows(block)
+            end = len(block) if last else self._whole_rows(block)
             if end:
                 yield block[:end], lines
             rest = block[end:]
