@@ -72,9 +72,10 @@ def test_a_quote_that_is_never_closed_is_refused_by_its_line(tmp_path, monkeypat
         load_dataset(tmp_path / "a.csv")
 
 
-def test_a_bad_row_in_a_late_block_is_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_bad_row_in_a_late_block_is_named(tmp_path, monkeypatch, end):
     monkeypatch.setattr(csv_cells, "BLOCK_BYTES", 100)
-    (tmp_path / "a.csv").write_text("a,b\n" + "1,x\n" * 99 + "2,y,z\n" + "1,x\n" * 99)
+    (tmp_path / "a.csv").write_text("a,b\n" + "1,x\n" * 99 + "2,y,z\n" + "1,x\n" * 99, newline=end)
     with pytest.raises(ValueError, match=r"Row #101: .*2,y,z"):
         load_dataset(tmp_path / "a.csv")
 

@@ -76,36 +76,34 @@ class CsvCells:
                 return int(ends[-1]) + 1
         return 0
 
-    def _lines(self, size: int) -> Iterator[tuple[bytes, Mark, bool]]:
-        """Each block, its mark, and whether it is known to be the last.
+    def _lines(self, size: int) -> Iterator[tuple[bytes, bool]]:
+        """Each block, and whether it is known to be the last.
 
         Short blocks are joined, so that the first has the header and all the rows that decide a stream's types.
         """
-        held = list[tuple[bytes, Mark]]()
-        for pair in line_blocks(self.file, Mark(self.layout.encoding), size):
-            held.append(pair)
-            if sum(len(block) for block, _ in held) >= size - size // 8:
-                yield b"".join(block for block, _ in held), held[0][1], False
-                held = []
+        held = b""
+        for block, _ in line_blocks(self.file, Mark(self.layout.encoding), size):
+            held += block
+            if len(held) >= size - size // 8:
+                yield held, False
+                held = b""
         if held:
-            yield b"".join(block for block, _ in held), held[0][1], True
+            yield held, True
 
     def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """Each with the number of lines before it."""
-        above = self.layout.lines_above + (self.layout.header_lines if self.header else 0)
-        rest, lines = b"", 0
-        for block, mark, last in self._lines(size):
-            lines = lines if rest else mark.lines
-            if mark.offset == 0:
-                block = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % above, b"", block, count=1)
-                lines = above
+        lines = self.layout.lines_above + (self.layout.header_lines if self.header else 0)
+        rest = b""
+        for number, (block, last) in enumerate(self._lines(size)):
+            if number == 0:
+                block = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % lines, b"", block, count=1)
             block = rest + block
             end = len(block) if last else self._whole_rows(block)
             if end:
                 yield block[:end], lines
+                data = np.frombuffer(block, np.uint8, end)
+                lines += int(np.count_nonzero(data == data[-1]))  # Lines end as this one does, with LF or CR.
             rest = block[end:]
-            if rest:
-                lines += block.count(b"\n", 0, end)
             if len(rest) > _LONGEST_QUOTE:
                 raise ValueError(
                     f"Line {lines + 1} of {self.file} opens a quote that is not closed within {_LONGEST_QUOTE >> 20} "
