@@ -293,6 +293,16 @@ def test_exports_to_open_files_and_for_spreadsheets():
     assert file.getvalue() == 's,n,l\r\n\'=1+1,-1,"[1, 2]"\r\n[{"s":"=1+1","n":-1,"l":[1,2]}]'
 
 
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_nested_keys_may_change_their_order(tmp_path, in_memory):
+    cells = [{"a": 1, "b": "x"}, {"b": "y", "a": 2}]
+    for number, cell in enumerate(cells):  # The column between them starts a new segment.
+        (tmp_path / f"{2 * number}.jsonl").write_text(json.dumps({"s": cell, "n": 1}))
+    (tmp_path / "1.jsonl").write_text('{"n": 1}')
+    dataset = load_dataset("json", data_files=str(tmp_path / "*.jsonl"), split="train", keep_in_memory=in_memory)
+    assert dataset[[2, 0]]["s"] == cells[::-1]
+
+
 def rich(module, folder):
     photo(4, 5).save(folder / "a.png")
     features = {

@@ -123,7 +123,8 @@ def _write(build: Build, folder: Path | None) -> tuple[list[_Segment], Features]
         features = widen_features(features, Block(pa.schema(originals.type).empty_table(), originals, "the dataset"))
         final: list[_Segment] = []
         for number, segment in enumerate(segments):
-            if segment.features == features:
+            # Equal features may still have the fields of a struct in another order.
+            if segment.features == features and set(segment.features.type) == set(features.type):
                 final.append(segment)
                 continue
             if not final or final[-1] in segments:
