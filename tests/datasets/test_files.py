@@ -8,6 +8,7 @@ import lzma
 import multiprocessing
 import os
 import pickle
+import types
 import zipfile
 
 import numpy as np
@@ -301,6 +302,13 @@ def test_nested_keys_may_change_their_order(tmp_path, in_memory):
     (tmp_path / "1.jsonl").write_text('{"n": 1}')
     dataset = load_dataset("json", data_files=str(tmp_path / "*.jsonl"), split="train", keep_in_memory=in_memory)
     assert dataset[[2, 0]]["s"] == cells[::-1]
+
+
+@pytest.mark.parametrize("verb", ["to_csv", "to_json"])
+def test_any_writer_is_given_bytes(verb):
+    parts = []
+    getattr(Dataset.from_dict({"n": [1]}), verb)(types.SimpleNamespace(write=parts.append))
+    assert set(map(type, parts)) == {bytes}
 
 
 def rich(module, folder):

@@ -36,7 +36,9 @@ class _Counted:
 
     def write(self, data: Any) -> None:
         self.count += len(data)
-        self._file.write(bytes(data).decode() if isinstance(self._file, io.TextIOBase) else data)
+        if not isinstance(self._file, pa.NativeFile):  # Others may not know Arrow's buffers.
+            data = bytes(data)
+        self._file.write(data.decode() if isinstance(self._file, io.TextIOBase) else data)
 
 
 @contextlib.contextmanager
