@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import flat
+from helpers import assert_same, flat
 
 from feedline import data
 
