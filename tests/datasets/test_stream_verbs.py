@@ -92,3 +92,9 @@ def test_a_coroutine_runs_on_workers_and_its_error_names_the_row():
 
     with pytest.raises(ZeroDivisionError, match="row 4"):
         list(DataLoader(IterableDataset.from_dict(COLUMNS).map(invert), num_workers=2))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_last_line_without_its_break_counts_towards_the_types(tmp_path, encoding):
+    (tmp_path / "a.jsonl").write_text('{"n": 1}\n{"n": 2.5}', encoding)
+    assert list(load_dataset(tmp_path / "a.jsonl", split="train", streaming=True)) == [{"n": 1.0}, {"n": 2.5}]

@@ -30,7 +30,9 @@ def test_rows_are_the_same_wherever_the_blocks_are_cut(tmp_path, monkeypatch, op
     if "escapechar" in options:
         cells += ['\\"', '"\\"\n"', "a\\\nb", "\\\\", 'a\\,"b']
     rng = random.Random(0)
-    rows = "".join(f"k,{rng.choice(cells)},{rng.choice(cells)}{rng.choice([chr(10), chr(13)])}" for _ in range(600))
+    rows = "".join(
+        f"\ufeffk,{rng.choice(cells)},{rng.choice(cells)}{rng.choice([chr(10), chr(13)])}" for _ in range(600)
+    )
     (path := tmp_path / "a.csv").write_bytes(f"k,v,w\n{rows}".encode())
 
     def read(size):

@@ -6,6 +6,7 @@ reader would also call Python's file objects from its threads, which aborts the 
 
 from __future__ import annotations
 
+import codecs
 import functools
 import re
 from collections.abc import Iterator
@@ -65,7 +66,9 @@ class CsvCells:
         return dict.fromkeys(map(str, range(len(self.layout.header))), pa.string())
 
     def _whole_rows(self, block: bytes) -> int:
-        """How many of these bytes are whole rows. They start with a row and end with a line."""
+        """How many of these bytes are whole rows. They start with a row, and end with a line or the file."""
+        if not block.endswith((b"\n", b"\r")):
+            return len(block)
         if self.escape:
             block = re.sub(re.escape(self.escape.encode()) + b".", b"__", block, flags=re.DOTALL)
         elif not self.quote or self.quote.encode() not in block:
@@ -76,29 +79,15 @@ class CsvCells:
                 return int(ends[-1]) + 1
         return 0
 
-    def _lines(self, size: int) -> Iterator[tuple[bytes, bool]]:
-        """Each block, and whether it is known to be the last.
-
-        Short blocks are joined, so that the first has the header and all the rows that decide a stream's types.
-        """
-        held = b""
-        for block, _ in line_blocks(self.file, Mark(self.layout.encoding), size):
-            held += block
-            if len(held) >= size - size // 8:
-                yield held, False
-                held = b""
-        if held:
-            yield held, True
-
     def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """Each with the number of lines before it."""
         lines = self.layout.lines_above + (self.layout.header_lines if self.header else 0)
         rest = b""
-        for number, (block, last) in enumerate(self._lines(size)):
-            if number == 0:
+        for block, mark in line_blocks(self.file, Mark(self.layout.encoding), size):
+            if mark.offset == 0:
                 block = re.sub(rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % lines, b"", block, count=1)
             block = rest + block
-            end = len(block) if last else self._whole_rows(block)
+            end = self._whole_rows(block)
             if end:
                 yield block[:end], lines
                 data = np.frombuffer(block, np.uint8, end)
@@ -114,6 +103,8 @@ class CsvCells:
 
     def _parse(self, numbered: tuple[bytes, int]) -> pa.Table:
         (block, lines), separator = numbered, self.layout.separator
+        if block.startswith(codecs.BOM_UTF8):  # Arrow would drop it, but here it is part of a cell.
+            block = b"\n" + block
         reading = arrow_csv.ReadOptions(column_names=list(self._types), block_size=len(block) + 1, use_threads=False)
         cutting = arrow_csv.ParseOptions(
             delimiter=separator,

@@ -29,33 +29,42 @@ class Mark(NamedTuple):
     lines: int = 0
 
 
-def _as_utf8(file: DataFile, start: Mark, size: int) -> Iterator[tuple[bytes, str]]:
+def _as_utf8(file: DataFile, start: Mark, size: int) -> Iterator[tuple[bytes, str, bool]]:
+    """Pieces of the file, with its encoding and whether they are the last."""
     direct = start.encoding is not None and codecs.lookup(start.encoding).name == "utf-8"
+    unwanted = 0 if direct else start.offset
     with file.open(start.offset if direct else 0) as stream:
-        data, unwanted = stream.read(size), 0 if direct else start.offset
+        data = stream.read(size)
         codec = codecs.lookup(start.encoding or detect_encoding(data[:SAMPLE_BYTES], file))
         decoder = None if codec.name == "utf-8" else codec.incrementaldecoder()
-        while data:
-            data = data if decoder is None else decoder.decode(data).encode()
-            yield data[unwanted:], codec.name
-            data, unwanted = stream.read(size), max(unwanted - len(data), 0)
-        yield decoder.decode(b"", True).encode() if decoder else b"", codec.name
+        while True:
+            following = stream.read(size) if len(data) < size else None  # A short read may not be the end.
+            last = following == b""
+            text = data if decoder is None else decoder.decode(data, last).encode()
+            yield text[unwanted:], codec.name, last
+            if last:
+                return
+            data, unwanted = following or stream.read(size), max(unwanted - len(text), 0)
+
+
+def _whole_lines(data: bytes) -> int:
+    """A CR at the very end may be half of a CR LF."""
+    end = data.rfind(b"\n") + 1
+    return data.rfind(b"\r", end, -1) + 1 or end
 
 
 def line_blocks(file: DataFile, start: Mark, size: int | None = None) -> Iterator[tuple[bytes, Mark]]:
-    """The file as UTF-8 without a byte order mark, in blocks that end where lines do."""
-    pieces, (encoding, offset, lines) = list[bytes](), start
-    for data, encoding in _as_utf8(file, start, size or BLOCK_BYTES):
-        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-        if end:
-            block, pieces = b"".join([*pieces, memoryview(data)[:end]]), []
+    """The file as UTF-8 without a byte order mark, in blocks that end where lines do. A short file is one block."""
+    pieces, (_, offset, lines) = list[bytes](), start
+    for data, encoding, last in _as_utf8(file, start, size or BLOCK_BYTES):
+        end = len(data) if last else _whole_lines(data)
+        if (end or last) and (block := b"".join([*pieces, memoryview(data)[:end]])):
+            pieces = []
             yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
-            offset = offset + len(block)
-            lines = lines + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
+            offset += len(block)
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         pieces.append(data[end:])
         check_size(sum(map(len, pieces)), f"Line {lines + 1} of {file}", LONGEST_LINE)
-    if block := b"".join(pieces):
-        yield block if offset else block.removeprefix(codecs.BOM_UTF8), Mark(encoding, offset, lines)
 
 
 def is_ascii(block: bytes) -> bool:
