@@ -489,3 +489,15 @@ def test_batches_in_a_row_are_the_slices(format, size, drop):
             assert batch.equals(expected)
         else:
             assert_same(batch, expected)
+
+
+@pytest.mark.parametrize("loader", ["torch.utils.data", "feedline"])
+def test_workers_inherit_the_kernels(tmp_path, loader):
+    code = f"""
+        import sys, torch, feedline
+        table = feedline.datasets.Dataset.from_dict({{"n": [1, 2]}})
+        assert "numba" not in sys.modules
+        list({loader}.DataLoader(table, 2, True, num_workers=1, collate_fn=len))
+        print(bool(sys.modules["feedline.kernels.gather"].find_rows.signatures))
+    """
+    assert run_script(tmp_path, code) == "True\n"

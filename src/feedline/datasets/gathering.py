@@ -5,12 +5,16 @@ Arrow's own `take` first joins all the chunks, which copies the column and overf
 
 from __future__ import annotations
 
+import functools
+import os
+
 import numpy as np
 import pyarrow as pa
 
 from feedline.core import buffers
 from feedline.core.batch import Indices
 from feedline.core.deferred import Deferred
+from feedline.core.host import callers
 
 gather = Deferred("feedline.kernels.gather")  # Numba takes as long to import as all else that a table needs.
 
@@ -107,3 +111,17 @@ class Gatherer:
             return [self._layout.take(runs, len(runs))]
         except _TooLarge:
             return [*self.take(indices[: len(indices) // 2]), *self.take(indices[len(indices) // 2 :])]
+
+
+@functools.cache
+def _load_kernels() -> None:
+    Gatherer(pa.chunked_array([["a", None]])).take(np.zeros(1, np.int64))
+
+
+def _before_fork() -> None:
+    """A loader's workers inherit the kernels, or each would take a third of a second to load them in every epoch."""
+    if callers("torch.utils.data.", "feedline.data."):
+        _load_kernels()
+
+
+os.register_at_fork(before=_before_fork)
