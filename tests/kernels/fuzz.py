@@ -96,7 +96,7 @@ def geometry():
     shape = pick([1, 3]), *pick([(side(), side())] * 6 + [(1, 3000), (3000, 1), (0, side()), (side(), 0)])
     order = rng.sample(range(3), 3)
     pixels = fenced([shape[axis] for axis in order]).transpose(np.argsort(order))
-    sheet(wild=True).paint_pixels(0, pixels[:, :: pick([1, -1]), :: pick([1, 1, -1])])
+    sheet(wild=True).paint_pixels(0, pixels[:: pick([1, -1]), :: pick([1, -1]), :: pick([1, 1, -1])])
 
 
 def mutated(data, reach=None):
@@ -197,7 +197,7 @@ def main(target, rounds, seed=0):
     warnings.simplefilter("ignore")
     rng.seed(int(seed))
     # The smallest staging buffer, so that each image asks for just what it needs.
-    buffers.empty, canvas.open_image, canvas.STAGING_BYTES = fenced, decline, 2048
+    buffers.empty, canvas.decode, canvas.STAGING_BYTES = fenced, decline, 2048
     Image.MAX_IMAGE_PIXELS = 1 << 16
     counts = collections.Counter()
     for name in target.split(","):

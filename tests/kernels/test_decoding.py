@@ -44,7 +44,7 @@ def render(data, chain=(), seed=0, decoded=None):
 
 @pytest.fixture
 def no_pillow(monkeypatch):
-    monkeypatch.setattr(canvas, "open_image", None)
+    monkeypatch.setattr(canvas, "decode", None)
 
 
 @pytest.fixture(params=["kernels", "portable"])
