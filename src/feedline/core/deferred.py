@@ -34,4 +34,4 @@ def has_torch() -> bool:
 
 
 def is_tensor(value: Any) -> TypeGuard[torch.Tensor]:
-    return "torch" in sys.modules and isinstance(value, torch.Tensor)
+    return has_torch() and isinstance(value, torch.Tensor)

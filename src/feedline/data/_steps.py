@@ -79,7 +79,7 @@ class Cutter:
             count = size
             if self.light and not self.reading.is_heavy(reader.at_hand):
                 count = max(min(at_hand, _GROUP_ROWS) // size, 1) * size
-            (cursor, skip) = reader.position
+            cursor, skip = reader.position
             whole = reader.read(min(count, allowed))
             after = reader.position
             if self.learn is not None and not reader.available():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +14,7 @@ import torch.utils.data as stock
 from torch.utils.data import default_convert, get_worker_info
 
 from feedline.core.collate import default_collate
+from feedline.core.deferred import Deferred
 from feedline.core.digest import digest
 from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Planning
@@ -55,9 +55,7 @@ def _check_device(device: Any, cache: int, decode: float) -> None:
         raise ValueError('device_cache and device_decode need device="cuda".')
 
 
-def _pipes() -> Any:
-    """Imported on first use, since pipes bring Arrow with them."""
-    return importlib.import_module("feedline.data._pipe_epoch")
+_pipes = Deferred("feedline.data._pipe_epoch")  # A loader without a pipe does not pay for importing them.
 
 
 class _replaceable(Generic[T]):
@@ -192,12 +190,12 @@ class DataLoader(stock.DataLoader[T]):
         if is_stream(self.dataset):
             return StreamEpoch(self, self._engine, self._progress)
         if is_pipe(self.dataset):
-            return _pipes().PipeEpoch(self, self._engine, self._progress)
+            return _pipes.PipeEpoch(self, self._engine, self._progress)
         kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
         return kind(self, self._engine, self._progress)
 
     def __len__(self) -> int:
-        return _pipes().length_on_this_rank(super().__len__) if is_pipe(self.dataset) else super().__len__()
+        return _pipes.length_on_this_rank(super().__len__) if is_pipe(self.dataset) else super().__len__()
 
     @_replaceable
     def epoch(self) -> int:
@@ -246,7 +244,7 @@ class DataLoader(stock.DataLoader[T]):
 
     def _piping(self) -> tuple[str, list[Any]]:
         if self._engine.piping is None:
-            piping = _pipes().Piping.of(self)
+            piping = _pipes.Piping.of(self)
             self._engine.piping = piping.identity(), piping.stores
         return self._engine.piping
 

@@ -139,9 +139,8 @@ class Batcher(MapDataPipe[Any]):
 
     def __getitem__(self, index: int) -> Any:
         length, size = len(self.datapipe), self.batch_size
-        number = range(count_batches(length, size, self.drop_last))[
-            index
-        ]  # It counts from the end, and raises past it.
+        # A range takes negative indices, and raises past its end.
+        number = range(count_batches(length, size, self.drop_last))[index]
         return self.wrapper_class([self.datapipe[n] for n in range(length)[number * size : (number + 1) * size]])
 
     def __len__(self) -> int:

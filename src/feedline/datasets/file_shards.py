@@ -122,6 +122,10 @@ class ParquetShards(_Files, CountedShards):
         return self._piece(self.reader.group(file, footer, span.first), file, int(sizes[: span.first, 0].sum()))
 
 
+def _with_rows(tables: Tables) -> Tables:
+    return ((table, start) for table, start in tables if len(table))
+
+
 class FileShards(_Files, SequentialShards):
     """A cursor is the rows before a block, and the reader's name for it."""
 
@@ -131,11 +135,11 @@ class FileShards(_Files, SequentialShards):
         """Take the types from the first block with rows. Returns its file's number and the blocks from it on."""
         reader = copy.copy(self.reader)
         for number, file in enumerate(self.files):
-            tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
+            tables = _with_rows(reader.resume(file, None))
             if (first := next(tables, None)) is None:
                 continue
             if isinstance(reader, CsvReader) and reader.settle():
-                tables = (pair for pair in reader.resume(file, None) if len(pair[0]))
+                tables = _with_rows(reader.resume(file, None))
                 first = next(tables)
             self._learnt = copy.copy(reader), Block.of(first[0]).features
             return number, itertools.chain([first], tables)
@@ -157,10 +161,9 @@ class FileShards(_Files, SequentialShards):
         return copy.copy(reader).resume(self.files[shard], token)
 
     def _pieces(self, tables: Tables, file: DataFile, rows: int) -> Chunks:
-        for table, start in tables:
-            if len(table):
-                yield self._piece(table, file, rows), [rows, start]
-                rows += len(table)
+        for table, start in _with_rows(tables):
+            yield self._piece(table, file, rows), [rows, start]
+            rows += len(table)
 
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
         file, (rows, token) = self.files[shard], cursor or (0, None)

@@ -93,9 +93,7 @@ def as_arrays(images: Iterable[Pillow.Image], form: Any, channels_last: bool) ->
 def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: bool, column: str) -> Batch:
     """PIL images, or arrays with the channels and type that each file has."""
     encoded, name = contents(array), functools.partial(describe_cell, array, column)
-    channels: set[int | None] = set(map(_channels, encoded))
-    if feature.mode:
-        channels = {{"L": 1, "RGB": 3}.get(feature.mode)}
+    channels = {{"L": 1, "RGB": 3}.get(feature.mode)} if feature.mode else set(map(_channels, encoded))
     if form == "python" or None in channels:
         images = []
         for number, data in enumerate(encoded):

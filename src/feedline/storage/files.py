@@ -97,7 +97,7 @@ class DataFile:
                     file = stack.enter_context(pa.OSFile(self.path) if self.remote is None else RemoteFile(self.remote))
                 if self.codec == "xz":
                     file = stack.enter_context(lzma.open(file))
-                elif self.codec == "gzip":  # Three times as fast as Arrow's zlib.
+                elif self.codec == "gzip":  # ISA-L inflates faster than Arrow's zlib.
                     file = stack.enter_context(igzip.open(file))
                 elif self.codec is not None:
                     file = stack.enter_context(pa.input_stream(file, compression=self.codec))
