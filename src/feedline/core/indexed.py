@@ -61,14 +61,26 @@ class Planning:
         self.shelves: dict[int, tuple[Any, Any]] = {}  # The device's caches, by their places in the plan.
         self._kept: list[tuple[Any, Any]] = []
         self._cursor = 0
+        self._watched: list[Callable[[], bool]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """What is on the device stays with this process."""
-        return vars(self) | {"shelves": {}}
+        return vars(self) | {"shelves": {}, "_watched": []}
 
     def restart(self) -> Planning:
-        self._cursor = 0
+        self._cursor, self._watched = 0, []
         return self
+
+    def watch(self, unchanged: Callable[[], bool]) -> None:
+        """Note a quick test of whether a setting that the plan has copied, such as a transform, is still the same.
+
+        Without workers, torch reads the dataset anew for each batch. So such a loader runs these tests before each
+        batch, and plans again if one fails.
+        """
+        self._watched.append(unchanged)
+
+    def is_current(self) -> bool:
+        return all(unchanged() for unchanged in self._watched)
 
     def shelf(self, source: Any, make: Callable[[], T]) -> T:
         """As `keep`, for a cache on the device. One that no longer serves is dropped."""

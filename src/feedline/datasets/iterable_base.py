@@ -15,6 +15,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import checked_count
 from feedline.core.host import callers, refuse_second_split
 from feedline.core.keys import RandomKey, derive, draw_seed
+from feedline.core.reshuffled import Reshuffled
 from feedline.core.stream import Context, Reader
 from feedline.datasets.features import Features
 from feedline.datasets.formatting import Format
@@ -49,7 +50,7 @@ class IterableColumn:
         return IterableColumn(self, name)
 
 
-class StreamBase(Transfers, torch.utils.data.IterableDataset[Any]):
+class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     moves_on = True  # Our loader advances the epoch.
 
     def __init__(
@@ -144,9 +145,11 @@ class StreamBase(Transfers, torch.utils.data.IterableDataset[Any]):
         """Shuffles differ from epoch to epoch. Our loader moves it on by itself."""
         self._epoch, self._shared_epoch = epoch, self._shared_epoch.told(int(epoch))
         self._moved = None  # Our loader's note that it has set the epoch itself.
+        self.note_epoch_set()
 
     def context(self, key: int, common: int, **more: Any) -> Context:
-        return Context(int(self.epoch), self.entropy, key, common if self.ranks is None else 0, **more)
+        epoch = int(self.epoch) + self.reshuffles
+        return Context(epoch, self.entropy, key, common if self.ranks is None else 0, **more)
 
     @property
     def reading(self) -> Reading:
