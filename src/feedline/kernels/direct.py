@@ -32,7 +32,7 @@ def _in_place(image: Any, data: bytes) -> NDArray[np.uint8] | None:
     size, red, step = _LAYOUTS[layout]
     stride, done = stride or width * size, 0
     for strip in image.tile:
-        left, top, right, bottom = strip.extents
+        left, top, right, bottom = strip.extents or (0, 0, width, height)  # None stands for the whole image.
         if (left, top, right, strip.offset, strip.args) != (0, done, width, start + done * stride, arguments):
             return None
         done = bottom
