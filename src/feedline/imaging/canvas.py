@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.core import buffers, timing
+from feedline.core.arena import NO_ROOM, Room
 from feedline.core.batch import Batch, Column, Rows
 from feedline.core.errors import locate
 from feedline.core.keys import RandomKey
@@ -77,13 +78,13 @@ class Canvas:
         self.name = name
         self.seed, self.positions = key.seed, key.array()
         self.views = np.zeros(len(self.positions), ops.VIEW)
-        self._cache = (0, 0, 0)  # As `render` takes it. With a limit of 0, nothing is kept.
+        self._cache = NO_ROOM, 0  # As `render` takes it.
         self.odd: dict[int, NDArray[Any]] = {}  # Results whose size is not that of the first.
         self._open((0, 0) if program.size is None else program.size)
 
-    def keep_in(self, arena: int, limit: int, fixed: int) -> None:
+    def keep_in(self, room: Room, fixed: int) -> None:
         """From now on, cache the images whose views have a stamp, as they are after the first `fixed` steps."""
-        self._cache = arena, limit, fixed
+        self._cache = room, fixed
 
     def _open(self, size: tuple[int, int]) -> None:
         dtype = np.float32 if self.program.kind == "floats" else np.uint8
@@ -141,8 +142,7 @@ class Canvas:
     def _decode_jpegs(
         self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
     ) -> tuple[int, int]:
-        _, limit, _ = self._cache
-        options = jpeg.INTERFACE, exif, bool(limit)
+        options = jpeg.INTERFACE, exif, self._cache[0] != NO_ROOM
         draws = self.records, self.seed, self.positions[start:]
         return jpeg.decode_jpegs(spans, staging, self.views[start:], most_pixels(), options, draws)
 

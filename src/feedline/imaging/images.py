@@ -179,7 +179,7 @@ class Images(Transformed):
     def _reserve_table(self) -> int:
         assert self.arena is not None
         self.arena.open()
-        return shelf.reserve(self.arena.address, self.arena.limit(), 8 * len(self))
+        return shelf.reserve(self.arena.room, 8 * len(self))
 
     def _paint(self, canvas: Canvas, indices: Indices) -> None:
         if not self.table:
@@ -194,6 +194,6 @@ class Images(Transformed):
         edges = np.flatnonzero(np.diff(canvas.views["address"] == 0, prepend=False, append=False))
         canvas.paint(0, len(indices))
         if not self.arena.full:
-            canvas.keep_in(self.arena.address, self.arena.limit(), self.program.fixed)
+            canvas.keep_in(self.arena.room, self.program.fixed)
         for start, stop in edges.reshape(-1, 2).tolist():
             self._read(canvas, indices, start, stop)

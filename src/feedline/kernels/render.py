@@ -10,6 +10,7 @@ from numba import carray
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from feedline.core.arena import Room
 from feedline.kernels import ops
 from feedline.kernels.colour import adjust, grey
 from feedline.kernels.draw import new_moves, resolve, scramble, uniform
@@ -95,17 +96,17 @@ def render(
     steps: NDArray[Any],
     tone: NDArray[np.float32],
     out: tuple[int, int, int, int],
-    cache: tuple[int, int, int],
+    cache: tuple[Room, int],
 ) -> int:
     """Write each pending view to its row of the output, and clear its address.
 
     `out` is the output's address, channels, height and width. It holds float32 if there is a `tone`, else uint8.
-    `cache` is the arena, its limit, and the number of leading steps that draw nothing.
+    `cache` is the room in the arena, and the number of leading steps that draw nothing.
 
     A view stays pending if its result has another size, or if a step cannot take it. Returns how many stay.
     """
     address, channels, out_height, out_width = out
-    arena, limit, fixed = cache
+    room, fixed = cache
     floats = len(tone) > 0
     area = out_height * out_width
     moves = new_moves(steps)
@@ -123,11 +124,11 @@ def render(
         )
         key = scramble(np.uint64(seed), np.uint64(positions[i]))
         done = view.steps_done
-        if view.stamp and limit:
+        if view.stamp and room[0]:
             count, height, width = resolve(steps, done, fixed, key, view.height, view.width, moves)
             if count >= 0 and height * width <= _MOST_GROWTH * view.height * view.width:
                 image, done = _apply(image, steps, moves, count), fixed
-            store(arena, limit, view, image, done)
+            store(room, view, image, done)
             view.stamp = 0
         count, height, width = resolve(steps, done, len(steps), key, image.shape[1], image.shape[2], moves)
         if count < 0 or height != out_height or width != out_width:

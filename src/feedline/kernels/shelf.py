@@ -1,6 +1,6 @@
 """Decoded images in memory that threads and processes share.
 
-The arena starts with four counters. Tables and records follow as they are reserved, and a record never changes
+The arena starts with three counters. Tables and records follow as they are reserved, and a record never changes
 once a table points to it, so no reader needs a lock. A table holds one offset per image; 0 means not stored.
 """
 
@@ -11,31 +11,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.core.arena import LEDGER_LINES, Room
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import atomic_add, observe, publish, words_at
 from feedline.kernels.planes import Image, copy_into
 
-_HITS, _MISSES, _REFUSALS = 8, 16, 24  # The offsets of the counters that follow the bytes used.
+_HITS, _MISSES, _REFUSALS = 0, 8, 16  # The offsets of the counters.
 _HEADER = 5 * 8  # A record's stamp, steps done, planes, height and width. Its pixels follow.
 
 
+@helper
+def _total(ledger: int) -> int:
+    """The bytes used by all the arenas that share a budget."""
+    total = 0
+    for line in range(LEDGER_LINES):
+        total += observe(ledger + 8 * line)
+    return total
+
+
 @kernel
-def reserve(arena: int, limit: int, size: int) -> int:
-    """The offset of `size` fresh bytes, or 0 if the arena would pass `limit`."""
+def reserve(room: Room, size: int) -> int:
+    """The offset of `size` fresh bytes, or 0 if they would pass the budget."""
+    arena, budget, ledger, line = room
     size = (size + 7) // 8 * 8
-    if observe(arena) + size <= limit:
-        offset = atomic_add(arena, size)
-        if offset + size <= limit:
+    if _total(ledger) + size <= budget:
+        offset = atomic_add(ledger + 8 * line, size)
+        if _total(ledger) <= budget:  # Others may have added to the ledger meanwhile.
             return offset
-    if 2 * observe(arena) > limit:  # One giant must not close an arena that is mostly empty.
+    if 2 * _total(ledger) > budget:  # One giant must not close an arena that is mostly empty.
         atomic_add(arena + _REFUSALS, 1)
     return 0
 
 
 @helper
-def store(arena: int, limit: int, view: Any, image: Image, steps_done: int) -> None:
+def store(room: Room, view: Any, image: Image, steps_done: int) -> None:
     planes, height, width = image.shape
-    offset = reserve(arena, limit, _HEADER + image.size)
+    arena, offset = room[0], reserve(room, _HEADER + image.size)
     if offset:
         header = words_at(arena + offset)
         header[0], header[1], header[2], header[3], header[4] = view.stamp, steps_done, planes, height, width
