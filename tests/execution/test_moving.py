@@ -1,6 +1,5 @@
 """Delivering batches on a device. "meta" stands in where there is no GPU, and a mock for its streams."""
 
-import contextlib
 import threading
 from collections import UserDict, namedtuple
 
@@ -10,11 +9,9 @@ from helpers import Made, assert_resumes_at_every_step, flat, wait_until
 from torch.nn.utils.rnn import pack_sequence
 
 from feedline import DataLoader
-from feedline.core.buffers import BufferPool
 from feedline.data import TensorDataset
 from feedline.datapipes.iter import IterableWrapper
-from feedline.execution import device
-from feedline.execution.device import Mover, PinnedPool
+from feedline.execution.device import Mover
 
 DEVICE = "cuda" if torch.cuda.is_available() else "meta"
 Pair = namedtuple("Pair", "x y")
@@ -79,23 +76,6 @@ def test_the_next_batch_is_copied_in_the_background_before_it_is_asked_for(copie
 
 def test_copying_ahead_leaves_the_state_alone(copies):
     assert_resumes_at_every_step(lambda: DataLoader(wide(4), 1, True, num_workers=2, executor="threads", seed=0), 6)
-
-
-def test_a_pinned_buffer_is_held_until_its_copy_has_ended_and_then_used_again(monkeypatch):
-    pool, leases = PinnedPool(4, None), []
-    monkeypatch.setattr(PinnedPool, "_allocate", BufferPool._allocate)
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: False)
-
-    @contextlib.contextmanager
-    def used(self):
-        yield
-        leases.append(set(pool._leases))  # Here a real stream is waited for.
-
-    monkeypatch.setattr(device.SideStream, "used", used)
-    mover = Mover(torch.device("meta"), pool)
-    for _ in range(3):
-        assert mover.deliver({"x": torch.ones(1 << 16)})["x"].is_meta
-    assert (list(map(len, leases)), len(pool._leases), len(pool._idle[1 << 18])) == ([1, 1, 1], 0, 1)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -57,9 +57,11 @@ class BufferPool:
 
         def give_back(reference: weakref.ref[Any]) -> None:
             del leases[id(reference)]
-            if len(idle) < most:
+            if (owner := pool()) is None:
+                return
+            if len(idle) < most and owner._reusable(slot):
                 idle.append(slot)
-            elif (owner := pool()) is not None:
+            else:
                 owner._discard(slot)
 
         array = lease(slot, 0, size)
@@ -70,6 +72,9 @@ class BufferPool:
     def _allocate(self, capacity: int) -> memoryview:
         memory = np.empty(capacity + 64, np.uint8)
         return memory[-address_of(memory) % 64 :].data  # torch's kernels are fastest on whole cache lines.
+
+    def _reusable(self, slot: memoryview) -> bool:
+        return True
 
     def _discard(self, slot: memoryview) -> None:
         """Called for a slot that the pool lets go."""

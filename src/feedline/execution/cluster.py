@@ -17,7 +17,7 @@ import torch
 from feedline.core import buffers
 from feedline.core.errors import locate, missing_extra
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError, size_of
-from feedline.execution.pickling import Pickled, dumps, dumps_by_value, packed, sendable
+from feedline.execution.pickling import Pickled, dumps, dumps_by_value, pack_outcome
 
 
 def connected_ray() -> Any:
@@ -55,17 +55,20 @@ class _Actor:
         except Exception as error:
             self._failure = error
 
-    def run(self, message: bytes) -> tuple[Pickled, float, int]:
+    def run(self, message: bytes) -> tuple[list[Pickled], float, int]:
         buffers.current_pool.set(self._pool)
         began = time.perf_counter()
         jobs = pickle.loads(message)
-        made = [Outcome(error=self._failure)] * len(jobs) if self._failure else list(self._worker.run(jobs))
-        rows = [packed(Outcome(value, _explained(error), report)) for value, error, report in made]
-        try:
-            pickled = dumps(rows, buffers.SMALL)
-        except Exception:
-            pickled = dumps(list(map(sendable, rows)), buffers.SMALL)
-        return pickled, time.perf_counter() - began, size_of(made[0].value)
+        made = [Outcome(error=self._failure)] * len(jobs) if self._failure else self._worker.run(jobs)
+        rows, nbytes = [], 0
+        for value, error, report in made:
+            body, arrays = pack_outcome(
+                lambda row: dumps(row, buffers.SMALL), Outcome(value, _explained(error), report)
+            )
+            # User code may refill its arrays for the next job of this task.
+            rows.append(Pickled(body, [array.copy() for array in arrays] if len(jobs) > 1 else arrays))
+            nbytes = nbytes or size_of(value)
+        return rows, time.perf_counter() - began, nbytes
 
 
 def _kill(actors: dict[int, Any], owner: int) -> None:
@@ -98,7 +101,7 @@ class Cluster:
     def receive(self, lane: int, timeout: float | None) -> Reply:
         errors = self._ray.exceptions
         try:
-            (body, arrays), seconds, nbytes = self._ray.get(self._replies[lane][0], timeout=timeout)
+            rows, seconds, nbytes = self._ray.get(self._replies[lane][0], timeout=timeout)
         except errors.GetTimeoutError:
             raise TimeoutError from None
         except errors.RayTaskError:
@@ -111,10 +114,13 @@ class Cluster:
             self._free = 0
             raise WorkerDiedError(f"Ray worker {lane} was lost ({type(error).__name__}).") from None
         self._replies[lane].popleft()
-        copies = [self._pool.take(len(array)) for array in arrays]  # Ray's memory is read-only.
-        for copy, array in zip(copies, arrays, strict=True):
+        return Reply(list(map(self._unpack, rows)), seconds, nbytes)
+
+    def _unpack(self, row: Pickled) -> Outcome:
+        copies = [self._pool.take(len(array)) for array in row.arrays]  # Ray's memory is read-only.
+        for copy, array in zip(copies, row.arrays, strict=True):
             copy[:] = array
-        return Reply([Outcome(*row) for row in pickle.loads(body, buffers=copies)], seconds, nbytes)
+        return Outcome(*pickle.loads(row.body, buffers=copies))
 
     def forget(self) -> None:
         self._replies.clear()

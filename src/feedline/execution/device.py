@@ -1,25 +1,31 @@
 """The last leg: batches into pinned memory and onto a device, on a thread and a stream of their own.
 
-That thread waits for each copy to end. So a host buffer is held for as long as it is read, and what is delivered is
-whole, whatever stream the consumer is on.
+That thread waits for each copy to end, so what is delivered is whole, whatever stream the consumer is on.
+
+Every question to the accelerator is asked here, and only for a loader that has `device` or `pin_memory`. Even asking
+whether CUDA is available starts its driver, and a process that is forked after that cannot use it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.core import buffers
 from feedline.core.destination import Untoned
 from feedline.execution.executor import size_of
 
 _BACKGROUND_BYTES = 256 << 10  # A smaller batch is moved sooner than it is handed to a thread.
+_THREAD_SAFE = ("cpu", "cuda", "meta")  # Driving another device, such as MPS, from two threads can abort the process.
 
 
 def usable_device(wanted: torch.device | str | int) -> torch.device:
@@ -37,30 +43,87 @@ def usable_device(wanted: torch.device | str | int) -> torch.device:
     return torch.device(device.type, torch.accelerator.current_device_index()) if device.index is None else device
 
 
+def pinning_index(device: torch.device | None, pin_memory: bool) -> int | None:
+    """The number of the accelerator for which a loader with these settings pins memory. None if it pins none."""
+    if device is not None:
+        return device.index if device.type == "cuda" else None
+    if not pin_memory:
+        return None
+    if not torch.accelerator.is_available():
+        warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=2)
+        return None
+    return None if torch.backends.mps.is_available() else torch.accelerator.current_device_index()
+
+
 class PinnedPool(buffers.BufferPool):
+    """Buffers from torch's allocator of pinned memory, which is all that ever reuses them.
+
+    A `non_blocking` copy goes on reading pinned memory after its tensor has died. That allocator waits for such a
+    copy, but it learns of one only if the tensor has the storage that it handed out. Batches are made through NumPy,
+    which hides that storage, so each tensor must go through `pinned`. User code must never get these buffers.
+    """
+
     def __init__(self, spare: int, index: int) -> None:
         super().__init__(spare)
         self.index = index  # Pinning needs a context, and a new thread would make one on device 0.
+        self._blocks: dict[int, torch.UntypedStorage] = {}  # Those that an array is on, by address.
 
-    def _allocate(self, capacity: int) -> memoryview:
+    def take(self, size: int) -> NDArray[np.uint8]:
         with torch.accelerator.device_index(self.index):
-            return torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
+            block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._blocks[block.data_ptr()] = block.untyped_storage()
+        array = buffers.lease(block.numpy().data, 0, size)
+        weakref.finalize(array, self._blocks.pop, block.data_ptr())
+        return array
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same values, on a storage that the allocator knows. A tensor that was made here is not copied."""
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            for start, block in self._blocks.copy().items():  # Other threads add and drop blocks.
+                if 0 <= (offset := tensor.data_ptr() - start) < block.nbytes():
+                    if type(tensor) is not torch.Tensor:
+                        return tensor.clone().pin_memory()
+                    return tensor.new_empty(0).set_(block, offset // tensor.itemsize, tensor.shape, tensor.stride())
+        return tensor.pin_memory()
 
 
-def map_leaves(change: Callable[[Any], Any], batch: Any) -> Any:
-    """The same structure, in the same types."""
-    if isinstance(batch, Mapping):
-        changed = {key: map_leaves(change, value) for key, value in batch.items()}
-        if type(batch) is dict or not isinstance(batch, MutableMapping):
-            return changed
-        twin = copy.copy(batch)
-        twin.update(changed)
-        return twin
-    own_way = type(batch) is Untoned or hasattr(batch, "to") or hasattr(batch, "pin_memory")
-    if own_way or not isinstance(batch, list | tuple):
+def _with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:
+    if type(mapping) is dict:
+        return values
+    try:
+        if not isinstance(mapping, MutableMapping):
+            return type(mapping)(values)  # type: ignore[call-arg]
+        twin = copy.copy(mapping)  # It keeps any attributes.
+        twin.update(values)
+    except TypeError:
+        return values
+    return twin
+
+
+def _with_items(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
+    if type(sequence) is list:
+        return items
+    try:
+        if not isinstance(sequence, MutableSequence):
+            kind: Any = type(sequence)
+            return kind(*items) if hasattr(sequence, "_fields") else kind(items)
+        twin = copy.copy(sequence)
+        for number, item in enumerate(items):
+            twin[number] = item
+    except TypeError:
+        return items
+    return twin
+
+
+def map_leaves(change: Callable[[Any], Any], batch: Any, method: str = "to") -> Any:
+    """The same structure, in the same types. Whatever has a `method` of that name is a leaf, as tensors are."""
+    if type(batch) is Untoned or callable(getattr(batch, method, None)):
         return change(batch)
-    fields = [map_leaves(change, field) for field in batch]
-    return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
+    if isinstance(batch, Mapping):
+        return _with_values(batch, {key: map_leaves(change, value, method) for key, value in batch.items()})
+    if isinstance(batch, Sequence) and not isinstance(batch, str | bytes | bytearray | memoryview | range):
+        return _with_items(batch, [map_leaves(change, item, method) for item in batch])
+    return change(batch)
 
 
 class SideStream:
@@ -98,30 +161,30 @@ class Mover:
         self.working = SideStream(device)  # For making batches.
         self._thread: ThreadPoolExecutor | None = None
 
-    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(self._pool, PinnedPool) or tensor.layout != torch.strided or tensor.is_pinned():
-            return tensor
-        plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        if not (plain and tensor.is_contiguous()) or tensor.nbytes < buffers.SMALL:
-            return tensor.pin_memory()
-        return torch.from_numpy(self._pool.take(tensor.nbytes)).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    def _pin(self, leaf: Any) -> Any:
+        if not isinstance(self._pool, PinnedPool):
+            return leaf
+        if isinstance(leaf, torch.Tensor):
+            return self._pool.pinned(leaf) if leaf.is_cpu else leaf
+        return leaf.pin_memory() if callable(getattr(leaf, "pin_memory", None)) else leaf
 
-    def _send(self, held: list[torch.Tensor], leaf: Any) -> Any:
+    def _send(self, leaf: Any) -> Any:
+        assert self._device is not None
         if type(leaf) is Untoned:
-            return leaf._replace(pixels=self._send(held, leaf.pixels)).finished()
+            return leaf._replace(pixels=self._send(leaf.pixels)).finished()
         if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
             return leaf
-        pinned = self._pinned(leaf)
-        held.append(pinned)  # Until the copy has ended.
-        return pinned if self._device is None else pinned.to(self._device, non_blocking=self._device.type == "cuda")
+        source = self._pin(leaf) if leaf.layout == torch.strided else leaf
+        return source.to(self._device, non_blocking=self._device.type == "cuda")
 
     def _move(self, batch: Any) -> Any:
-        held: list[torch.Tensor] = []
         with torch.accelerator.device_index(getattr(self._pool, "index", None)), self._side.used():
-            return map_leaves(functools.partial(self._send, held), batch)
+            return map_leaves(self._pin, batch, "pin_memory") if self._device is None else map_leaves(self._send, batch)
 
     def start(self, batch: Any) -> Any:
         """What to give `deliver` later, in place of the batch."""
+        if self._device is not None and self._device.type not in _THREAD_SAFE:
+            return batch
         if type(batch) is _Started or size_of(batch) < _BACKGROUND_BYTES:
             return batch
         self._thread = self._thread or ThreadPoolExecutor(1, "feedline")
@@ -129,14 +192,13 @@ class Mover:
 
     def _hand_over(self, leaf: Any) -> Any:
         """An object that moves itself does so here, since we cannot see its tensors to make them safe."""
-        if self._device is None:
-            return leaf.pin_memory() if hasattr(leaf, "pin_memory") and not isinstance(leaf, torch.Tensor) else leaf
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
             leaf.record_stream(torch.cuda.current_stream(leaf.device))  # Or its memory could be reused while in use.
         return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
 
     def deliver(self, batch: Any) -> Any:
-        return map_leaves(self._hand_over, batch.future.result() if type(batch) is _Started else self._move(batch))
+        moved = batch.future.result() if type(batch) is _Started else self._move(batch)
+        return moved if self._device is None else map_leaves(self._hand_over, moved)
 
     def close(self) -> None:
         if self._thread is not None:

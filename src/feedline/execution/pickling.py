@@ -14,7 +14,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -25,6 +25,8 @@ from feedline.core.errors import locate
 from feedline.core.torch_private import wraps_no_memory
 from feedline.execution.executor import UNSENDABLE, Outcome
 
+T = TypeVar("T")
+_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
 _NUMPY_TYPES = {
     torch.from_numpy(np.empty(0, code)).dtype
     for code in ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
@@ -47,10 +49,15 @@ def _restore(dense: torch.Tensor, dtype: torch.dtype, axes: list[int], kind: typ
     return tensor
 
 
+def _pickles_itself(kind: type) -> bool:
+    """Whether a subclass of tensors has a way of its own, as `Parameter` has."""
+    return any(getattr(kind, name, None) is not getattr(torch.Tensor, name, None) for name in _PICKLING_HOOKS)
+
+
 def _reduce_tensor(tensor: Any) -> Any:
     """As a NumPy buffer, which the pickler hands over instead of copying."""
     kind = type(tensor)
-    if kind is not torch.Tensor and (wraps_no_memory(tensor) or isinstance(tensor, torch.nn.Parameter)):
+    if kind is not torch.Tensor and (wraps_no_memory(tensor) or _pickles_itself(kind)):
         return NotImplemented
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad or tensor.is_quantized:
         return NotImplemented
@@ -184,15 +191,11 @@ class PackedError:
         return _unpack_error, self._fields
 
 
-def packed(outcome: Outcome) -> tuple[Any, ...]:
-    """Its fields, to be pickled."""
-    return outcome.value, outcome.error and PackedError(outcome.error), outcome.report
-
-
-def sendable(row: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A packed outcome, or in its place the error that pickling it gives."""
+def pack_outcome(pack: Callable[[tuple[Any, ...]], T], outcome: Outcome) -> T:
+    """Give its fields to `pack`, which pickles them. If that fails, `pack` is given the error in their place."""
     try:
-        dumps(row, 0)
+        return pack((outcome.value, None if outcome.error is None else PackedError(outcome.error), outcome.report))
+    except ConnectionError:  # The parent has gone.
+        raise
     except Exception as error:
-        return None, PackedError(locate(error, "in sending a batch from a worker")), UNSENDABLE
-    return row
+        return pack((None, PackedError(locate(error, "in sending a batch from a worker")), UNSENDABLE))

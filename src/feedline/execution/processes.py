@@ -16,7 +16,7 @@ from typing import Any
 
 from feedline.core import shared_memory
 from feedline.core.buffers import SMALL
-from feedline.execution import channel, worker_process
+from feedline.execution import channel, open_files, worker_process
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError
 from feedline.execution.pickling import dumps, dumps_for_new_process
 from feedline.execution.transport import Receiver, aligned
@@ -63,9 +63,10 @@ class _Child:
         self.end, theirs = channel.open_channel()
         self.receiver = Receiver(self.end)
         self.started = False
+        offsets = open_files.read_offsets() if context.get_start_method() == "fork" else {}
         self.process = context.Process(
             target=worker_process.main,
-            args=(worker, theirs, lane, lanes, spare),
+            args=([worker], theirs, lane, lanes, spare, offsets),
             name=f"feedline-{lane}",
             daemon=True,
         )
@@ -138,12 +139,15 @@ class Processes:
             while True:
                 child.wait(deadline)
                 message = child.receiver.receive()
-                if message == worker_process.STARTED:
+                if message is None:
+                    continue
+                header, rows = message
+                if header == worker_process.STARTED:
                     child.started = True
-                elif message is not None:
-                    generation, rows, seconds, nbytes = message
-                    if generation == self._generation:
-                        return Reply([Outcome(*row) for row in rows], seconds, nbytes)
+                    continue
+                generation, seconds, nbytes = header
+                if generation == self._generation:
+                    return Reply([Outcome(*row) for row in rows], seconds, nbytes)
         except EOFError:
             _end({lane: self._children.pop(lane)}, os.getpid())
         what = f"DataLoader worker {lane} (pid {child.process.pid}) {_cause(child.process.exitcode)}"

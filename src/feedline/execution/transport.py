@@ -1,7 +1,8 @@
 """Batches from a worker to its parent, through slots of shared memory that are used again and again.
 
 The worker collates into a slot and lends it to the parent, which gives it back when the last tensor on it has died.
-A slot's descriptor crosses once, and both sides close it as soon as they have mapped it.
+A slot's descriptor crosses once, and both sides close it as soon as they have mapped it. A slot that was on loan
+when the parent forked is never used again, since the child may still be reading the batch in it.
 """
 
 from __future__ import annotations
@@ -18,15 +19,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core import shared_memory
-from feedline.core.buffers import SMALL, BufferPool, address_of, lease
+from feedline.core.buffers import SMALL, BufferPool, address_of, current_pool, lease
 from feedline.execution import channel
 from feedline.execution.pickling import dumps
 
 _INLINE = 16 << 10  # A smaller array, or pickle, travels in the message itself.
+_PARCEL = 4 << 20  # Small arrays are copied into slots of up to this size.
 _MOST_LOANS = 8192  # A process may have 65,530 mappings. Past this many kept batches, new ones are copied out.
 _loans: dict[int, weakref.ref[Any]] = {}  # A weak reference calls back only for as long as it is held.
 
+_MOST_SLOTS = 1024  # Of one worker, for making batches in. User code may keep any number of the arrays that we make.
+_forks = 0  # It changes whenever this process forks.
+
 _Place = tuple[int, int, int]  # Of an array: its slot's address, its offset and its size.
+Returned = tuple[int, bool]  # The token of a loan, and whether its slot may be used again.
+
+
+def _note_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _leave_pool() -> None:
+    """A child that a worker forks must not fill the worker's slots."""
+    current_pool.set(None)
+
+
+os.register_at_fork(before=_note_fork, after_in_parent=_note_fork, after_in_child=_leave_pool)
 
 
 def aligned(size: int) -> int:
@@ -44,6 +63,14 @@ class Sender(BufferPool):
         self._news: list[tuple[int, int, int]] = []  # Address, size and descriptor. A size of 0 drops the slot.
         self._tokens = itertools.count()
         self._lent: dict[int, Any] = {}  # By token. Holding an array keeps its slot out of the pool.
+        self._retired: set[int] = set()  # The addresses of the slots to drop as soon as they are free.
+        self._packed: list[tuple[bytes, list[_Place]]] = []  # The values of the next message.
+        self._holders: dict[int, Any] = {}  # An array on each slot that those values are in, by its address.
+        self._parcel = np.empty(0, np.uint8)  # The slot into which their other arrays are being copied.
+        self._filled = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        return super().take(size) if len(self._leases) < _MOST_SLOTS else np.empty(size, np.uint8)
 
     def _allocate(self, capacity: int) -> memoryview:
         descriptor = shared_memory.create(capacity)
@@ -54,13 +81,19 @@ class Sender(BufferPool):
             self._post(None)
         return memory.data
 
+    def _reusable(self, slot: memoryview) -> bool:
+        return not self._retired or address_of(np.frombuffer(slot, np.uint8)) not in self._retired
+
     def _discard(self, slot: memoryview) -> None:
         address = address_of(np.frombuffer(slot, np.uint8))
+        self._retired.discard(address)
         del self._slots[address]
         self._news.append((address, 0, -1))
 
-    def give_back(self, tokens: list[int]) -> None:
-        for token in tokens:
+    def give_back(self, loans: list[Returned]) -> None:
+        for token, reusable in loans:
+            if not reusable:
+                self._retired.add(address_of(self._lent[token]))
             del self._lent[token]
 
     def _post(self, content: Any) -> None:
@@ -70,31 +103,33 @@ class Sender(BufferPool):
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _place(self, arrays: list[NDArray[np.uint8]]) -> tuple[list[_Place], dict[int, Any]]:
-        """Where each array is, and what holds each slot. Those that were not made in a slot are copied into one."""
-        places = [(address_of(array), 0, array.nbytes) for array in arrays]
-        holders = {slot: array for (slot, _, _), array in zip(places, arrays, strict=True) if slot in self._slots}
-        strays = [number for number, (slot, _, _) in enumerate(places) if slot not in holders]
-        if strays:
-            parcel = self.take(sum(aligned(arrays[number].nbytes) for number in strays))
-            slot, offset = address_of(parcel), 0
-            holders[slot] = parcel
-            for number in strays:
-                size = arrays[number].nbytes
-                parcel[offset : offset + size] = arrays[number]
-                places[number] = slot, offset, size
-                offset += aligned(size)
-        return places, holders
+    def _place(self, array: NDArray[np.uint8]) -> _Place:
+        """An array that was not made in a slot is copied into one."""
+        address, size = address_of(array), array.nbytes
+        if address in self._slots:
+            self._holders[address] = array
+            return address, 0, size
+        if self._filled + size > len(self._parcel):  # Each is larger than the last, so that a message has few.
+            self._parcel, self._filled = super().take(max(size, min(4 * len(self._parcel), _PARCEL), SMALL)), 0
+            self._holders[address_of(self._parcel)] = self._parcel
+        offset, self._filled = self._filled, self._filled + aligned(size)
+        self._parcel[offset : offset + size] = array
+        return address_of(self._parcel), offset, size
 
-    def send(self, value: Any) -> None:
+    def pack(self, value: Any) -> None:
+        """Add a value to the next message, as it is now. User code may refill it for the next batch."""
         body, arrays = dumps(value, _INLINE)
-        if len(body) >= 2 * _INLINE:  # It would fill the socket and stall the worker, so it goes as the last array.
-            arrays.append(np.frombuffer(body, np.uint8))
-            body = b""
-        places, holders = self._place(arrays)
-        tokens = {slot: next(self._tokens) for slot in holders}
-        self._lent |= {tokens[slot]: holder for slot, holder in holders.items()}
-        self._post((body, places, tokens))
+        self._packed.append((body, list(map(self._place, arrays))))
+
+    def send(self, header: Any) -> None:
+        """Send the values that have been packed, after a `header` of plain values."""
+        pickled = pickle.dumps(self._packed, 5)
+        # A long pickle would fill the socket and stall the worker, so it goes into a slot too.
+        contents = pickled if len(pickled) < 2 * _INLINE else self._place(np.frombuffer(pickled, np.uint8))
+        tokens = {slot: next(self._tokens) for slot in self._holders}
+        self._lent |= {tokens[slot]: holder for slot, holder in self._holders.items()}
+        self._packed, self._holders, self._parcel, self._filled = [], {}, np.empty(0, np.uint8), 0
+        self._post((header, contents, tokens))
 
 
 class Receiver:
@@ -103,14 +138,14 @@ class Receiver:
     def __init__(self, end: socket.socket) -> None:
         self._end = end
         self._slots: dict[int, memoryview] = {}
-        self._returned: deque[int] = deque()
+        self._returned: deque[Returned] = deque()
 
-    def returned(self) -> list[int]:
-        """The tokens of the slots that have come free since the last call."""
+    def returned(self) -> list[Returned]:
+        """The loans that have ended since the last call."""
         return [self._returned.popleft() for _ in range(len(self._returned))]
 
-    def receive(self) -> Any:
-        """The next value, or None if the message only announced slots."""
+    def receive(self) -> tuple[Any, list[Any]] | None:
+        """The next header and its values, or None if the message only announced slots."""
         message, descriptors = channel.receive(self._end)
         news, content = pickle.loads(message)
         for address, size, _ in news:
@@ -122,20 +157,24 @@ class Receiver:
                 del self._slots[address]
         if content is None:
             return None
-        body, places, tokens = content
+        header, contents, tokens = content
         borrowed = {slot: self._borrow(slot, token) for slot, token in tokens.items()}
-        arrays = [borrowed[slot][offset : offset + size] for slot, offset, size in places]
-        body = body or arrays.pop().data
-        # A small array is copied, so that keeping it does not keep a whole slot.
-        arrays = [array.copy() if len(array) < SMALL or len(_loans) > _MOST_LOANS else array for array in arrays]
-        return pickle.loads(body, buffers=arrays)
+
+        def array_at(place: _Place) -> NDArray[np.uint8]:
+            slot, offset, size = place
+            array = borrowed[slot][offset : offset + size]
+            # A small array is copied, so that keeping it does not keep a whole slot.
+            return array.copy() if size < SMALL or len(_loans) > _MOST_LOANS else array
+
+        packed = pickle.loads(contents if isinstance(contents, bytes) else array_at(contents).data)
+        return header, [pickle.loads(body, buffers=map(array_at, places)) for body, places in packed]
 
     def _borrow(self, slot: int, token: int) -> NDArray[np.uint8]:
-        returned, loans = self._returned, _loans
+        returned, loans, forks = self._returned, _loans, _forks
 
         def give_back(reference: weakref.ref[Any]) -> None:
             del loans[id(reference)]
-            returned.append(token)
+            returned.append((token, forks == _forks))
 
         array = lease(self._slots[slot], 0, len(self._slots[slot]))
         reference = weakref.ref(array, give_back)

@@ -17,13 +17,13 @@ import torch
 
 from feedline.core import buffers
 from feedline.core.collate import stack_tensors
-from feedline.core.torch_private import collate_fn_map, stock_collators
-from feedline.execution import channel
+from feedline.core.torch_private import collate_fn_map, set_worker_info, stock_collators
+from feedline.execution import channel, open_files
 from feedline.execution.executor import Outcome, Worker, size_of
-from feedline.execution.pickling import packed, sendable
+from feedline.execution.pickling import pack_outcome
 from feedline.execution.transport import Sender
 
-GRACE_SECONDS = 2.0  # For the running job to end and for the user's files to close, once the parent has let go.
+GRACE_SECONDS = 5.0  # For the running job and the user's finalisers, once the parent has let go. It is torch's too.
 _REPLY_SECONDS = 0.02  # If a task's jobs turn out slow, finished ones do not wait for the rest.
 STARTED = "started"
 
@@ -47,29 +47,18 @@ class _Inbox:
         os._exit(0)
 
 
-def _reply(sender: Sender, generation: int, outcomes: list[Outcome], seconds: float) -> None:
-    nbytes = size_of(outcomes[0].value)
-    rows = list(map(packed, outcomes))
-    try:
-        sender.send((generation, rows, seconds, nbytes))
-    except ConnectionError:
-        raise
-    except Exception:  # Some outcome cannot be pickled.
-        sender.send((generation, list(map(sendable, rows)), seconds, nbytes))
-
-
 def _answer(sender: Sender, generation: int, coming: Iterable[Outcome]) -> None:
     """Run one task. It is a function of its own so that its outcomes, which hold slots, go when it ends."""
-    outcomes = []
+    nbytes = None  # Of the first outcome that waits to be sent.
     began = time.perf_counter()
     for outcome in coming:
-        outcomes.append(outcome)
+        nbytes = size_of(outcome.value) if nbytes is None else nbytes
+        pack_outcome(sender.pack, outcome)
         if (now := time.perf_counter()) - began > _REPLY_SECONDS:
-            _reply(sender, generation, outcomes, now - began)
-            outcomes = []
-            began = now
-    if outcomes:
-        _reply(sender, generation, outcomes, time.perf_counter() - began)
+            sender.send((generation, now - began, nbytes))
+            nbytes, began = None, now
+    if nbytes is not None:
+        sender.send((generation, time.perf_counter() - began, nbytes))
 
 
 def _serve(worker: Worker, failure: Exception | None, inbox: _Inbox, sender: Sender) -> None:
@@ -80,9 +69,19 @@ def _serve(worker: Worker, failure: Exception | None, inbox: _Inbox, sender: Sen
         _answer(sender, generation, worker.run(jobs) if failure is None else [Outcome(error=failure)] * len(jobs))
 
 
-def main(worker: Worker, end: socket.socket, lane: int, lanes: int, spare: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. It is the parent's to handle.
+def _leave_signals_to_the_parent() -> None:
+    """Ctrl-C reaches the whole group, and is the parent's to handle."""
+    signal.set_wakeup_fd(-1)  # Or an event loop in the parent would take this process's signals for its own.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        # With SIG_IGN, the programs that user code starts would ignore it too, and outlive the run.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+def main(held: list[Worker], end: socket.socket, lane: int, lanes: int, spare: int, offsets: dict[int, int]) -> None:
+    worker = held.pop()  # The process object keeps its arguments, and would keep the dataset's `__del__` from running.
+    _leave_signals_to_the_parent()
+    open_files.reopen(offsets)
     gc.freeze()  # A collection would write to every inherited object, and so copy the parent's memory.
     torch.set_num_threads(1)
     if collate_fn_map[torch.Tensor] is stock_collators[torch.Tensor]:
@@ -98,3 +97,5 @@ def main(worker: Worker, end: socket.socket, lane: int, lanes: int, spare: int) 
             failure = error
         _serve(worker, failure, inbox, sender)
     worker.finish()
+    set_worker_info(None)
+    gc.unfreeze()  # A process that was not forked collects its objects at exit.
