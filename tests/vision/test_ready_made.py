@@ -67,10 +67,10 @@ def test_attributes_and_samples_are_torchvisions(make, name, train):
         assert_same(getattr(dataset, attribute), getattr(reference, attribute))
     assert repr(dataset) == repr(reference)
     assert_same(list(dataset), list(reference))
-    assert_same(dataset.__getitems__([3, -1, 3]), [reference[3], reference[-1], reference[3]])
+    assert_same(dataset[-1], reference[-1])
     assert_same(pickle.loads(pickle.dumps(dataset))[torch.tensor(2)], reference[2])
-    with pytest.raises(IndexError, match="out of range"):
-        dataset.__getitems__([0, len(dataset)])
+    with pytest.raises(IndexError, match="out of bounds"):
+        dataset[len(dataset)]
 
 
 def test_old_names_warn_and_repr_shows_the_transforms(make):

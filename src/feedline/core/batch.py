@@ -70,7 +70,10 @@ class Column(Batch):
         return Column(self.data[start:stop], self.form)
 
     def collate(self) -> Any:
-        return torch.from_numpy(self.data) if type(self.data) is np.ndarray else self.data
+        if type(self.data) is not np.ndarray:
+            return self.data
+        # torch collates arrays and numbers onto the default device, and leaves tensors where they are.
+        return torch.from_numpy(self.data) if self.form == "tensor" else torch.as_tensor(self.data)
 
     def _layout(self) -> tuple[Any, ...]:
         return self.form, type(self.data), self.data.dtype, self.data.shape[1:], self.data.device

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from feedline.core import buffers
+from feedline.core.indexed import is_defined_as
 from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
 
 _NUMERIC = frozenset("biufc")
@@ -27,8 +28,15 @@ def default_collate(batch: Sequence[Any]) -> Any:
         reason = _fault(batch, "sample")
         if reason is None:
             raise
-        kind = next((kind for kind in (TypeError, KeyError) if isinstance(error, kind)), RuntimeError)
+        kind = next(
+            (kind for kind in (TypeError, KeyError, IndexError, ValueError) if isinstance(error, kind)), RuntimeError
+        )
         raise kind(f"Cannot collate this batch: {reason}. Make the samples alike, or pass a collate_fn.") from error
+
+
+def collates_as_stock() -> bool:
+    """Whether torch's table of collators is as torch made it. If not, samples must go through it one by one."""
+    return collate_fn_map in (_STOCK_TABLE, _WORKERS_TABLE)
 
 
 def _collate(batch: Sequence[Any]) -> Any:
@@ -37,9 +45,10 @@ def _collate(batch: Sequence[Any]) -> Any:
     collator = collate_fn_map.get(kind)  # Users extend torch's table, and their entries come first.
     if collator is not None:
         return _FASTER.get(collator, collator)(batch, collate_fn_map=collate_fn_map)
-    if kind is dict:
+    plain = len(collate_fn_map) == len(_STOCK_TABLE)  # An added entry, such as `Mapping`, may take in these types.
+    if plain and kind is dict:
         return {key: _collate([sample[key] for sample in batch]) for key in first}
-    if kind is tuple or kind is list:
+    if plain and (kind is tuple or kind is list):
         if len(set(map(len, batch))) > 1:
             raise RuntimeError("the samples differ in length")
         return [_collate(field) for field in zip(*batch, strict=True)]
@@ -55,7 +64,7 @@ def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> 
     large = first.nbytes >= _CHECKED_BYTES and first.nbytes * len(batch) >= buffers.SMALL
     if large and type(first) is torch.Tensor and not first.is_quantized:
         dtype = first.dtype
-        if all(tensor.dtype is dtype and tensor.is_cpu and not tensor.requires_grad for tensor in batch):
+        if all(type(t) is torch.Tensor and t.dtype is dtype and t.is_cpu and not t.requires_grad for t in batch):
             out = buffers.empty_tensor((len(batch), *first.shape), dtype)
     return torch.stack(tuple(batch), out=out)
 
@@ -67,17 +76,20 @@ def _stack_arrays(batch: Sequence[Any], collate_fn_map: Any = None) -> torch.Ten
     if not all(type(array) is np.ndarray and array.dtype == dtype and array.shape == shape for array in batch):
         return stack_tensors([torch.as_tensor(array) for array in batch])
     if batch[0].nbytes * len(batch) < buffers.SMALL:
-        return torch.from_numpy(np.array(batch, order="C"))
+        return torch.as_tensor(np.array(batch, order="C"))  # As in torch, it goes to the default device.
     out = buffers.empty((len(batch), *shape), dtype)
     for row, array in enumerate(batch):
         out[row] = array
-    return torch.from_numpy(out)
+    return torch.as_tensor(out)
 
 
 def _numbers(dtype: type, stock: Callable[..., Any]) -> Callable[..., torch.Tensor]:
     def collate(batch: Sequence[Any], collate_fn_map: Any = None) -> Any:
-        array = np.array(batch)
-        return torch.from_numpy(array) if array.dtype == dtype else stock(batch)
+        try:
+            array = np.array(batch)
+        except (RuntimeError, TypeError, ValueError):  # torch takes more, such as tensors among the numbers.
+            return stock(batch)
+        return torch.as_tensor(array) if array.dtype == dtype else stock(batch)
 
     return collate
 
@@ -88,6 +100,12 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     stock_collators[int]: _numbers(np.int64, stock_collators[int]),
     stock_collators[float]: _numbers(np.float64, stock_collators[float]),
 }
+_STOCK_TABLE = {
+    kind: collator
+    for kind, collator in collate_fn_map.items()
+    if is_defined_as(collator, stock_collate.__module__, getattr(collator, "__name__", ""))
+}
+_WORKERS_TABLE = _STOCK_TABLE | {torch.Tensor: stack_tensors}
 
 
 def _form(value: Any) -> str:

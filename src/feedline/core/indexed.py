@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -14,6 +16,7 @@ from feedline.core.destination import Destination
 from feedline.core.keys import RandomKey, draw_seed
 
 T = TypeVar("T")
+_READING = ("__getitem__", "__getitems__", "__len__")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Planning:
         self.arena = arena
         self.destination = destination  # Set if batches go through `default_collate` and then to a device.
         self.collated = False  # Whether the samples will go through `default_collate`.
+        self.live = False  # Whether the loader has no workers, so that a change must show in the next batch.
         self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
         self.shelves: dict[int, tuple[Any, Any]] = {}  # The device's caches, by their places in the plan.
         self._kept: list[tuple[Any, Any]] = []
@@ -79,8 +83,13 @@ class Planning:
         """
         self._watched.append(unchanged)
 
+    def watch_attributes(self, owner: object, *names: str) -> None:
+        """Watch that these attributes stay the same objects."""
+        held = [getattr(owner, name, None) for name in names]
+        self.watch(lambda: all(map(operator.is_, held, [getattr(owner, name, None) for name in names])))
+
     def is_current(self) -> bool:
-        return all(unchanged() for unchanged in self._watched)
+        return all(map(operator.call, self._watched))
 
     def shelf(self, source: Any, make: Callable[[], T]) -> T:
         """As `keep`, for a cache on the device. One that no longer serves is dropped."""
@@ -105,11 +114,30 @@ class Planning:
         return value
 
 
+def is_unpatched(kind: type, name: str) -> bool:
+    """Whether this method, if `kind` has it, is the one that was written in the class that holds it."""
+    for owner in kind.__mro__:
+        if name in vars(owner):
+            method = getattr(owner, name)
+            return is_defined_as(method, owner.__module__, f"{owner.__qualname__}.{name}")
+    return True
+
+
+def is_defined_as(function: object, module: str, name: str) -> bool:
+    """Whether it was written under this name in this module. A wrapper can copy names, but not code or globals."""
+    code, home = getattr(function, "__code__", None), sys.modules.get(module)
+    return code is not None and home is not None and code.co_qualname == name and function.__globals__ is vars(home)  # type: ignore[attr-defined]
+
+
 def behaves_as(dataset: Any, base: type) -> bool:
-    """Whether `dataset` is a `base` that overrides nothing by which its samples are read."""
+    """Whether `dataset` is a `base` in which nothing by which its samples are read is overridden or patched."""
     kind = type(dataset)
-    return isinstance(dataset, base) and all(
-        getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__", "__len__")
+    return (
+        isinstance(dataset, base)
+        and kind.__getattribute__ is base.__getattribute__
+        and all(getattr(kind, name, None) is getattr(base, name, None) for name in _READING)
+        and all(is_unpatched(base, name) for name in _READING)
+        and "__getitems__" not in getattr(dataset, "__dict__", ())
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from feedline.core.batch import Batch, Indices
-from feedline.core.destination import Destination
+from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, resolve
@@ -44,10 +44,12 @@ class ImageArray(Transformed):
 
     origin = "gather"
 
-    def __init__(self, data: Any, transform: Any, destination: Destination | None = None) -> None:
-        super().__init__(transform, "pil", 1 if data.ndim == 3 else 3, destination)
+    def __init__(self, data: Any, transform: Any, planning: Planning) -> None:
+        super().__init__(transform, "pil", 1 if data.ndim == 3 else 3, planning)
         self.data = data
         self.program = _sized(self.program, *data.shape[1:3])
+        shape = data.shape
+        planning.watch(lambda: data.shape == shape)
 
     def __len__(self) -> int:
         return self.data.shape[0]

@@ -80,6 +80,8 @@ class Canvas:
         self.views = np.zeros(len(self.positions), ops.VIEW)
         self._cache = NO_ROOM, 0  # As `render` takes it.
         self.odd: dict[int, NDArray[Any]] = {}  # Results whose size is not that of the first.
+        # What decodes the files that the kernels decline, from their number and content, in place of our own rules.
+        self.decoder: Callable[[int, bytes], Pixels] | None = None
         self._open((0, 0) if program.size is None else program.size)
 
     def keep_in(self, room: Room, fixed: int) -> None:
@@ -164,7 +166,10 @@ class Canvas:
 
     def _paint_by_pillow(self, number: int, data: bytes, exif: bool) -> None:
         try:
-            pixels = timing.stage("decoding", decode, data, exif)
+            if self.decoder is None:
+                pixels = timing.stage("decoding", decode, data, exif)
+            else:
+                pixels = timing.stage("decoding", self.decoder, number, data)
         except Exception as error:
             raise self._locate(error, number)
         self.paint_pixels(number, pixels)

@@ -13,7 +13,8 @@ from feedline.core import buffers
 from feedline.core.keys import RandomKey
 from feedline.imaging.canvas import Canvas, as_sample
 from feedline.imaging.program import Kind, Program, fuse
-from feedline.imaging.steps import Steps, read, with_fresh_draws
+from feedline.imaging.steps import Steps, flatten, read, with_fresh_draws
+from feedline.imaging.watching import watch
 from feedline.kernels.decode import Pixels
 
 _ALONE = RandomKey(0, np.zeros(1, np.int64))  # For one image, whose draws come from `with_fresh_draws`.
@@ -57,18 +58,32 @@ def run_program(program: Program, pixels: Pixels) -> Any:
     return as_sample(canvas.out[0], program)
 
 
-def run_chain(transforms: Sequence[Any], image: Any, chain: tuple[Steps | None, ...] | None = None) -> Any:
-    """`chain` is what `read` gives for the transforms, for a caller that runs them many times."""
-    chain = tuple(map(read, transforms)) if chain is None else chain
-    done = 0
-    while done < len(chain):
-        if chain[done] is not None and (form := _form(image)) is not None:
-            kind, channels = form
-            program = fuse(chain[done:], kind, channels)
-            if not program.only_moves_pixels:
-                image = run_program(program, _pixels(image, channels))
-                done += program.length
-                continue
-        image = transforms[done](image)
-        done += 1
-    return image
+class Chain:
+    """Transforms in a row, however they were nested, and what `read` gives for each."""
+
+    def __init__(self, *given: Any) -> None:
+        self.given = given
+        self.transforms = [inner for transform in given for inner in flatten(transform)]
+        self.steps = tuple(map(read, self.transforms))
+        self.is_current = watch(given)  # Whether reading them again would give the same.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chain, self.given
+
+    def run(self, image: Any, start: int = 0, stop: int | None = None) -> Any:
+        """Apply `transforms[start:stop]`."""
+        steps, done = self.steps[:stop], start
+        while done < len(steps):
+            if steps[done] is not None and (form := _form(image)) is not None:
+                program = fuse(steps[done:], *form)
+                if not program.only_moves_pixels:
+                    result = run_program(program, _pixels(image, form[1]))
+                    if program.keeps_info:
+                        result.info = image.info.copy()
+                    image, done = result, done + program.length
+                    continue
+            image = self.transforms[done](image)
+            done += 1
+            if steps[done - 1] is None and any(steps[done:]) and not self.is_current():  # It has changed a later one.
+                steps = tuple(map(read, self.transforms[:stop]))
+        return image

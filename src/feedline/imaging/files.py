@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -17,15 +17,24 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Planning, Traits
 from feedline.core.keys import RandomKey
 from feedline.imaging.canvas import STAGING_BYTES, Canvas, load_kernels
-from feedline.imaging.chain import run_chain
+from feedline.imaging.chain import Chain
 from feedline.imaging.images import Images, names
 from feedline.imaging.program import Kind
-from feedline.imaging.steps import flatten, read
 from feedline.kernels import files
 from feedline.storage.paths import PathList
 
 _PNG_COLOUR_TYPE = 25  # Its offset in the file.
 _IN_COLOUR = 2  # A bit of the colour type.
+
+
+class Paths(Protocol):
+    """A `PathList`, or paths that are read where they lie. Equal ones share their place in the cache."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+    def identity(self) -> list[Any]: ...
 
 
 def load_image(path: str, mode: str, exif: bool) -> Image.Image:
@@ -64,7 +73,7 @@ def paint_files(canvas: Canvas, paths: PathList, indices: Indices, start: int, s
 class ImageFiles(Images):
     def __init__(
         self,
-        paths: PathList,
+        paths: Paths,
         transform: Any,
         planning: Planning,
         *,
@@ -73,7 +82,7 @@ class ImageFiles(Images):
         exif: bool = True,
     ) -> None:
         self.paths, self.exif = paths, exif
-        super().__init__(transform, planning, (paths, exif), kind, channels)
+        super().__init__(transform, planning, (paths, exif, type(self), kind), kind, channels)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -84,21 +93,30 @@ class ImageFiles(Images):
     def _name(self, index: int) -> str:
         return f"in the image {self.paths[index]}"
 
+    def _packed(self, indices: Indices) -> tuple[PathList, Indices]:
+        """These files' paths as the kernels read them, and their numbers there."""
+        if isinstance(self.paths, PathList):
+            return self.paths, indices
+        return PathList([os.fsdecode(self.paths[index]) for index in indices.tolist()]), np.arange(len(indices))
+
     def _stamps(self, indices: Indices) -> Indices:
-        return files.stamp_files(self.paths.names, self.paths.starts, indices)
+        paths, numbers = self._packed(indices)
+        return files.stamp_files(paths.names, paths.starts, numbers)
 
     def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
-        paint_files(canvas, self.paths, indices, start, stop, self.exif)
+        numbers = indices.copy()
+        paths, numbers[start:stop] = self._packed(indices[start:stop])
+        paint_files(canvas, paths, numbers, start, stop, self.exif)
 
 
 class LoadedFiles:
     """`transform(loader(path))`, for a loader of the user's."""
 
-    def __init__(self, paths: PathList, transform: Any, loader: Callable[[str], Any]) -> None:
+    def __init__(self, paths: Paths, transform: Any, loader: Callable[[str], Any], planning: Planning) -> None:
         self.paths = paths
-        self.steps = [loader, *flatten(transform)]
-        self.chain = tuple(map(read, self.steps))
-        if any(self.chain):
+        self.chain = Chain(loader, transform)
+        planning.watch(self.chain.is_current)
+        if any(self.chain.steps):
             load_kernels()
 
     def __len__(self) -> int:
@@ -108,13 +126,17 @@ class LoadedFiles:
         return self.paths.identity()
 
     def traits(self) -> Traits:
-        return Traits((f"image by image: {names(self.steps)}",), (f"the image loader {names(self.steps[:1])}",))
+        steps = self.chain.transforms
+        return Traits((f"image by image: {names(steps)}",), (f"the image loader {names(steps[:1])}",))
 
-    def take(self, indices: Indices, key: RandomKey) -> Batch:
-        samples = []
+    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[Any]:
         for path in map(self.paths.__getitem__, indices.tolist()):
+            chain = self.chain if self.chain.is_current() else Chain(*self.chain.given)
             try:
-                samples.append(run_chain(self.steps, path, self.chain))
+                sample = chain.run(path)
             except Exception as error:
                 raise locate(error, f"in the image {path}")
-        return Rows(samples)
+            yield sample
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        return Rows(list(self.one_by_one(indices, key)))

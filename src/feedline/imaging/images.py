@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageFile
 
 from feedline.core.batch import Batch, Indices, Rows
-from feedline.core.destination import Destination
 from feedline.core.errors import locate
 from feedline.core.indexed import Planning, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, load_kernels
-from feedline.imaging.chain import run_chain, stack_untoned
+from feedline.imaging.chain import Chain, stack_untoned
 from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.steps import Step, flatten, read
 from feedline.kernels import ops, shelf
@@ -26,6 +26,11 @@ _PIECE = 16  # Images rendered at once for a step that is called one by one, if 
 
 def names(transforms: Iterable[Any]) -> str:
     return ", ".join(getattr(step, "__name__", type(step).__name__) for step in transforms)
+
+
+def _pillow_settings() -> tuple[object, ...]:
+    """Those that decide whether a file is read at all."""
+    return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
 
 
 def fuses_whole(transform: Any) -> bool:
@@ -38,16 +43,17 @@ class Transformed(ABC):
 
     origin: str  # How the pixels are got, for `explain`.
 
-    def __init__(self, transform: Any, kind: Kind, channels: int, destination: Destination | None) -> None:
-        self.destination = destination
-        transforms = flatten(transform)
-        chain = tuple(map(read, transforms))
+    def __init__(self, transform: Any, kind: Kind, channels: int, planning: Planning) -> None:
+        self.destination = planning.destination
+        self.chain = Chain(transform)
+        planning.watch(self.chain.is_current)
         # A source may hold colour where grey is wanted, so the program starts from RGB and has one transform more.
         opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
-        self.program = fuse((opening, *chain), kind, 3)
-        done = self.program.length - 1
-        self.fused = names(transforms[:done])
-        self.rest, self.rest_chain = transforms[done:], chain[done:]  # These are called image by image.
+        self.opening = fuse((opening,), kind, 3)
+        self.program = fuse((opening, *self.chain.steps), kind, 3)
+        self.done = self.program.length - 1  # How many of the transforms are fused.
+        self.fused = names(self.chain.transforms[: self.done])
+        self.rest = self.chain.transforms[self.done :]  # These are called image by image.
         load_kernels()
 
     @abstractmethod
@@ -85,13 +91,20 @@ class Transformed(ABC):
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         indices = in_range(indices, len(self))
-        if self.rest:
-            return self._take_singly(indices, key)
-        if self.destination is not None and (there := self._there()) is not None:
-            return there(indices, key)
-        if self._tones_later and self.program.size:
-            return device.Toned(self._canvas(device.as_bytes(self.program), indices, key).out, self.program.tone)
-        return self._canvas(self.program, indices, key).finish()
+        return self._take_singly(indices, key) if self.rest else self._take_fused(self.program, indices, key)
+
+    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[Any]:
+        """The samples of `take`. The steps that are called as written see an image only when it is asked for."""
+        return self._samples(in_range(indices, len(self)), key, None)
+
+    def _take_fused(self, program: Program, indices: Indices, key: RandomKey) -> Batch:
+        """The images after `program`, which is this source's own or its `opening`."""
+        if self.destination is not None and not self.rest:
+            if (there := self._there()) is not None:
+                return there(indices, key)
+            if self._tones_later and program.size:
+                return device.Toned(self._canvas(device.as_bytes(program), indices, key).out, program.tone)
+        return self._canvas(program, indices, key).finish()
 
     def _namer(self, indices: Indices) -> Callable[[int], str]:
         """`_name`, by an image's number in the batch."""
@@ -102,35 +115,44 @@ class Transformed(ABC):
         self._paint(canvas, indices)
         return canvas
 
-    def _run(self, steps: slice, indices: Indices, images: Iterable[Any]) -> list[Any]:
-        samples = []
-        for index, image in zip(indices.tolist(), images, strict=True):
-            try:
-                samples.append(run_chain(self.rest[steps], image, self.rest_chain[steps]))
-            except Exception as error:
-                raise locate(error, self._name(index))
-        return samples
+    def _run(self, chain: Chain, index: int, image: Any, start: int, stop: int | None) -> Any:
+        try:
+            return chain.run(image, start, stop)
+        except Exception as error:
+            raise locate(error, self._name(index))
 
-    def _steps_on_host(self) -> int:
-        """How many of `rest` run here. Last steps that only make floats are left to the device, if there is one."""
-        end = len(self.rest)
-        if self.destination is not None:
-            while end and (last := self.rest_chain[end - 1]) and all(step.op < 0 for step in last):
+    def _samples(self, indices: Indices, key: RandomKey, stop: int | None) -> Iterator[Any]:
+        """Each image after the first `stop` transforms."""
+        piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
+        rendered: list[Any] = []
+        for number, index in enumerate(indices.tolist()):
+            if not self.chain.is_current():  # User code has changed a transform since the last image.
+                one, rendered = slice(number, number + 1), []
+                (image,) = self._take_fused(self.opening, indices[one], key.select(one)).rows()
+                yield self._run(Chain(*self.chain.given), index, image, 0, stop)
+                continue
+            if not rendered:
+                part = slice(number, number + piece)
+                rendered = self._take_fused(self.program, indices[part], key.select(part)).rows()
+            yield self._run(self.chain, index, rendered.pop(0), self.done, stop)
+
+    def _steps_on_host(self) -> int | None:
+        """How many transforms run here, or None for all. Last ones that only make floats are left to a device."""
+        steps, end = self.chain.steps, len(self.chain.steps)
+        if self.destination is not None and self.chain.is_current():
+            while end > self.done and (last := steps[end - 1]) and all(step.op < 0 for step in last):
                 end -= 1
-        return end
+        return None if end == len(steps) else end
 
     def _take_singly(self, indices: Indices, key: RandomKey) -> Batch:
         end = self._steps_on_host()
-        piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
-        samples = []
-        for start in range(0, len(indices), piece):
-            part = slice(start, start + piece)
-            images = self._canvas(self.program, indices[part], key.select(part)).finish().rows()
-            samples += self._run(slice(end), indices[part], images)
-        if end == len(self.rest):
+        samples = list(self._samples(indices, key, end))
+        if end is None:
             return Rows(samples)
-        untoned = stack_untoned(samples, self.rest_chain[end:])
-        return Rows(self._run(slice(end, None), indices, samples)) if untoned is None else device.Toned(*untoned)
+        if (untoned := stack_untoned(samples, self.chain.steps[end:])) is not None:
+            return device.Toned(*untoned)
+        pairs = zip(indices.tolist(), samples, strict=True)
+        return Rows([self._run(self.chain, index, sample, end, None) for index, sample in pairs])
 
 
 class Images(Transformed):
@@ -142,7 +164,10 @@ class Images(Transformed):
     origin = "decode"
 
     def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
-        super().__init__(transform, kind, channels, planning.destination)
+        super().__init__(transform, kind, channels, planning)
+        settings = _pillow_settings()
+        planning.watch(lambda: _pillow_settings() == settings)
+        content = None if content is None else (content, settings)
         self.arena = planning.arena
         self.table = 0  # The offset of these images' table in the arena, or 0 if they are not cached.
         if self.arena is not None and content is not None:
@@ -182,7 +207,8 @@ class Images(Transformed):
         return shelf.reserve(self.arena.room, 8 * len(self))
 
     def _paint(self, canvas: Canvas, indices: Indices) -> None:
-        if not self.table:
+        # The cache holds images after the fixed steps, so it cannot serve a program that lacks them.
+        if not self.table or canvas.program.steps[: self.program.fixed] != self.program.steps[: self.program.fixed]:
             self._read(canvas, indices, 0, len(indices))
             return
         assert self.arena is not None

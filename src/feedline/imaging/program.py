@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from feedline.imaging.steps import (
     FROM_PIL,
@@ -27,6 +28,21 @@ from feedline.kernels import ops
 Kind = Literal["pil", "bytes", "floats"]  # A PIL image, a uint8 tensor or a float32 tensor.
 # The filters with which torch resizes a tensor as the kernel does.
 _TENSOR_FILTERS: dict[Kind, tuple[int, ...]] = {"bytes": (ops.BILINEAR, ops.BICUBIC), "floats": (ops.BILINEAR,)}
+
+
+def _border_keeps_info() -> bool:
+    """It does only in newer Pillows."""
+    image = Image.new("L", (1, 1))
+    image.info["dpi"] = 1, 1
+    return bool(ImageOps.expand(image, 1).info)
+
+
+def _keeps_info(step: Step) -> bool:
+    if step.op == ops.PAD:
+        return step.method == ops.CONSTANT and _border_keeps_info()
+    if step.op == ops.JITTER:  # Of its four parts, only saturation does.
+        return (step.args[:4], step.args[6:]) == ((1, 1, 1, 1), (0, 0))
+    return (step.op, step.args) != (ops.GREY, (3,))
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,11 @@ class Program:
     def fixed(self) -> int:
         """How many steps lead the first random one."""
         return self.random[0] if self.random else len(self.steps)
+
+    @functools.cached_property
+    def keeps_info(self) -> bool:
+        """Whether it gives a PIL image to which Pillow would have passed on the `info` of the first, such as EXIF."""
+        return self.kind == "pil" and all(map(_keeps_info, self.steps))
 
     @functools.cached_property
     def only_moves_pixels(self) -> bool:

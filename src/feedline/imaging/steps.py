@@ -1,21 +1,26 @@
 """Read a transform into plain values.
 
 Our transforms and torchvision's, v1 and v2, keep their settings under the same names, so one reader serves all
-three. Types are matched exactly, and by name: a subclass may do anything, and torchvision is never imported.
+three. Types are matched exactly, and by name: a subclass may do anything, and torchvision is never imported. So may a
+transform with a hook or a patched method, which is therefore called too.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
+from feedline.core.indexed import is_unpatched
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import has_hooks
 from feedline.kernels import ops
@@ -41,8 +46,11 @@ FILTERS = {
     "hamming": ops.HAMMING,
 }
 PADDINGS = {"constant": ops.CONSTANT, "edge": ops.EDGE, "reflect": ops.REFLECT, "symmetric": ops.SYMMETRIC}
+# It is 1 if Pillow rounds a blend, as it does from 13.1 on, and 0 if it cuts off the fraction.
+_BLENDS_ROUND = Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes()[0]
 _SALT = ops.STEP.fields["salt"][1]  # type: ignore[index]  # Its offset in a record.
 _HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
+_METHODS = ("__call__", "forward", "get_params", "make_params", "transform", "_get_params", "_transform")
 
 
 class Step(NamedTuple):
@@ -129,14 +137,32 @@ def _resize(t: Any) -> Steps:
     return (Step(ops.RESIZE, 0, 0, _filter(t), (size[0], t.max_size or 0), antialias=bool(t.antialias)),)
 
 
+def _fill(t: Any) -> tuple[float, ...]:
+    """v2 pads with `_fill`, which it has made from `fill` once and for all."""
+    fills = vars(t).get("_fill", {"others": t.fill})
+    if list(fills) != ["others"]:
+        raise ValueError("There is a fill for each type of input")
+    return floats(fills["others"])
+
+
+def _ratio(t: Any) -> tuple[float, ...]:
+    """v2 draws from `_log_ratio`, which it has made from `ratio` once and for all."""
+    ratio = floats(t.ratio)
+    if "_log_ratio" in vars(t):
+        for value, logarithm in zip(ratio, t._log_ratio.tolist(), strict=True):
+            if not math.isclose(value, math.exp(logarithm), rel_tol=1e-5):
+                raise ValueError("The ratio has been changed since the transform was made")
+    return ratio
+
+
 def _pad(t: Any, padding: Any) -> Steps:
-    return (Step(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), floats(t.fill)),)
+    return (Step(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), _fill(t)),)
 
 
 def _random_crop(t: Any) -> Steps:
     height, width = t.size
     if t.pad_if_needed:
-        crop = Step(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), floats(t.fill))
+        crop = Step(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), _fill(t))
     else:  # It never pads. A CONSTANT would have a fill, and keep the step from fusing after a Normalize.
         crop = Step(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
     if t.padding is None:
@@ -147,7 +173,7 @@ def _random_crop(t: Any) -> Steps:
 
 
 def _resized_crop(t: Any) -> Steps:
-    args = floats(t.scale) + floats(t.ratio)
+    args = floats(t.scale) + _ratio(t)
     return (Step(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
 
 
@@ -158,11 +184,11 @@ def _jitter(t: Any) -> Steps:
         *(t.saturation or (1, 1)),
         *(t.hue or (0, 0)),
     )
-    return (Step(ops.JITTER, args=ranges),)
+    return (Step(ops.JITTER, method=_BLENDS_ROUND, args=ranges),)
 
 
 def _erase(t: Any) -> Steps:
-    args = (*floats(t.scale), *floats(t.ratio), t.p)
+    args = (*floats(t.scale), *_ratio(t), t.p)
     if t.value is None or isinstance(t.value, str):
         return (Step(ops.ERASE, args=args, noise=(1.0,)),)
     return (Step(ops.ERASE, args=args, fill=floats(t.value)),)
@@ -208,6 +234,37 @@ def _known_name(kind: type) -> str | None:
     return kind.__qualname__ if kind.__module__.startswith(_HOMES) else None
 
 
+def methods_of(kind: type) -> tuple[object, ...]:
+    """Those through which a transform of this class does its work."""
+    return tuple([getattr(kind, name, None) for name in _METHODS])
+
+
+@functools.lru_cache(maxsize=256)
+def _class_is_unpatched(kind: type, methods: tuple[object, ...]) -> bool:
+    """`methods` is in the key of the cache, so that a later patch is noticed."""
+    names = [n for n, method in zip(_METHODS, methods, strict=True) if method is not getattr(torch.nn.Module, n, None)]
+    if hasattr(kind, "make_params") or hasattr(
+        kind, "_get_params"
+    ):  # v2 borrows v1's `get_params`, and never calls it.
+        names = [name for name in names if name != "get_params"]
+    return all(is_unpatched(kind, name) for name in names)
+
+
+def _runs_as_written(transform: Any) -> bool:
+    """Whether it does just what the source of its class says."""
+    if isinstance(transform, torch.nn.Module) and has_hooks(transform):
+        return False
+    kind = type(transform)
+    return vars(transform).keys().isdisjoint(_METHODS) and _class_is_unpatched(kind, methods_of(kind))
+
+
+def runs_no_user_code(transform: Any) -> bool:
+    """Whether it is one of our transforms or torchvision's, known or not, and holds no other."""
+    if _known_name(type(transform)) is None or not _runs_as_written(transform):
+        return False
+    return not (hasattr(transform, "transforms") or any(map(callable, vars(transform).values())))
+
+
 def read_as(name: str, transform: Any) -> Steps:
     """The steps of one of our transforms, or of a subclass that has not overridden it."""
     return _READERS[name](transform) or ()
@@ -216,23 +273,29 @@ def read_as(name: str, transform: Any) -> Steps:
 def read(transform: Any) -> Steps | None:
     """The steps of a transform, or None if it has to be called."""
     reader = _READERS.get(_known_name(type(transform)) or "")
-    if reader is None or (isinstance(transform, torch.nn.Module) and has_hooks(transform)):
+    if reader is None or not _runs_as_written(transform):
         return None
     try:
         return reader(transform)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
         return None  # A setting that we do not cover, such as a fill for each type. The call will do or explain it.
+
+
+def parts_of(transform: Any) -> list[Any] | None:
+    """The transforms that this one applies in turn, if that is all it does."""
+    if type(transform) is torch.nn.Sequential:
+        return list(transform) if _runs_as_written(transform) else None
+    if _known_name(type(transform)) == "Compose" and _runs_as_written(transform):
+        return list(transform.transforms) if isinstance(transform.transforms, Collection) else None
+    return None
 
 
 def flatten(transform: Any) -> list[Any]:
     """The transforms of a chain, however it is nested."""
     if transform is None:
         return []
-    if type(transform) is torch.nn.Sequential and not has_hooks(transform):
-        return [inner for part in transform for inner in flatten(part)]
-    if _known_name(type(transform)) == "Compose":
-        return [inner for part in transform.transforms for inner in flatten(part)]
-    return [transform]
+    parts = parts_of(transform)
+    return [transform] if parts is None else [inner for part in parts for inner in flatten(part)]
 
 
 def wrap(tensor: torch.Tensor) -> Any:

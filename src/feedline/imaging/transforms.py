@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from feedline.core.indexed import is_unpatched
 from feedline.imaging import unfused
 from feedline.imaging.canvas import load_kernels
-from feedline.imaging.chain import run_chain
-from feedline.imaging.steps import PADDINGS, Step, Steps, borders, flatten, floats, read_as
+from feedline.imaging.chain import Chain
+from feedline.imaging.steps import PADDINGS, Step, Steps, borders, floats, read_as
 from feedline.kernels import ops
 
 Size = int | Sequence[int]
@@ -72,12 +74,22 @@ class Compose:
     torch.Size([3, 224, 224])
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_chain")  # The last reading is no setting, and is never copied or pickled.
+    _chain: Chain
+
     def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
         self.transforms = transforms
         load_kernels()
 
     def __call__(self, img: Any) -> Any:
-        return run_chain([inner for part in self.transforms for inner in flatten(part)], img)
+        chain, given = getattr(self, "_chain", None), tuple(self.transforms)
+        same = chain is not None and len(given) == len(chain.given) and all(map(operator.is_, given, chain.given))
+        if chain is None or not (same and chain.is_current()):
+            chain = self._chain = Chain(*given)
+        return chain.run(img)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def __repr__(self) -> str:
         return "".join(["Compose(", *(f"\n    {transform}" for transform in self.transforms), "\n)"])
@@ -108,7 +120,8 @@ class _Moving(_Transform):
     def forward(self, img: Any) -> Any:
         settings = vars(self)
         mode = _interpolation(settings["interpolation"]).value if "interpolation" in settings else ""
-        steps = self._steps_from_params(img) if self._own_params else read_as(self._name, self)
+        own_params = self._own_params or "get_params" in settings or not is_unpatched(type(self), "get_params")
+        steps = self._steps_from_params(img) if own_params else read_as(self._name, self)
         return unfused.apply(steps, img, mode, settings.get("inplace", False))
 
     def _steps_from_params(self, img: Any) -> Steps:

@@ -31,8 +31,8 @@ def grey(image: Image) -> Image:
 
 
 @helper
-def _mix(base: np.float32, value: np.float32, amount: np.float32) -> np.int32:
-    return np.int32(min(max(base + amount * (value - base), _F(0)), _F(255)))
+def _mix(base: np.float32, value: np.float32, amount: np.float32, half: np.float32) -> np.int32:
+    return np.int32(min(max(base + amount * (value - base) + half, _F(0)), _F(255)))
 
 
 @helper
@@ -46,22 +46,22 @@ def _mean(plane: Image) -> int:
 
 
 @helper
-def _stretch(image: Image, base: np.float32, amount: np.float32) -> None:
+def _stretch(image: Image, base: np.float32, amount: np.float32, half: np.float32) -> None:
     for plane in range(len(image)):
         for y in range(image.shape[1]):
             row = bytes_at(row_address(image, np.int64(plane), y))
             for x in range(image.shape[2]):
-                row[x] = _mix(base, _F(row[x]), amount)
+                row[x] = _mix(base, _F(row[x]), amount, half)
 
 
 @helper
-def _saturate(image: Image, luma: Image, amount: np.float32) -> None:
+def _saturate(image: Image, luma: Image, amount: np.float32, half: np.float32) -> None:
     for plane in range(len(image)):
         for y in range(image.shape[1]):
             row = bytes_at(row_address(image, np.int64(plane), y))
             base = bytes_at(row_address(luma, np.int64(0), y))
             for x in range(image.shape[2]):
-                row[x] = _mix(_F(base[x]), _F(row[x]), amount)
+                row[x] = _mix(_F(base[x]), _F(row[x]), amount, half)
 
 
 @helper
@@ -96,14 +96,15 @@ def _turn_hue(image: Image, turn: int) -> None:
 
 
 @helper
-def adjust(image: Image, op: int, amount: float) -> None:
-    """Make one colour move, in place."""
+def adjust(image: Image, op: int, amount: float, rounds: int) -> None:
+    """Make one colour move, in place. Unless it `rounds`, a blend of two values is cut down to a whole number."""
+    half = _F(0.5 * rounds)
     if op == ops.BRIGHTNESS:
-        _stretch(image, _F(0), _F(amount))
+        _stretch(image, _F(0), _F(amount), half)
     elif op == ops.CONTRAST:
-        _stretch(image, _F(_mean(grey(image))), _F(amount))
+        _stretch(image, _F(_mean(grey(image))), _F(amount), half)
     elif len(image) == 3:  # Grey has neither saturation nor hue.
         if op == ops.SATURATION:
-            _saturate(image, grey(image), _F(amount))
+            _saturate(image, grey(image), _F(amount), half)
         else:
             _turn_hue(image, int(amount * 255))

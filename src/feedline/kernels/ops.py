@@ -17,7 +17,7 @@ HFLIP = 4  # probability
 VFLIP = 5  # probability
 PAD = 6  # left, top, right, bottom
 GREY = 7  # channels of the result
-JITTER = 8  # least and most brightness, contrast, saturation and hue
+JITTER = 8  # least and most brightness, contrast, saturation and hue. Its method is 1 if blends round.
 ERASE = 9  # least and most share of the area, least and most aspect ratio, probability
 
 # Moves are RESIZE, HFLIP, VFLIP, PAD, GREY, ERASE and these.

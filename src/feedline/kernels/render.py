@@ -66,7 +66,7 @@ def _apply(image: Image, steps: NDArray[Any], moves: NDArray[Any], count: int) -
             if op == ops.GREY:
                 image = grey(image)
             else:
-                adjust(image, op, move.amount)
+                adjust(image, op, move.amount, steps[move.step].method)
     return image
 
 

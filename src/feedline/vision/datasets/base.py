@@ -4,53 +4,29 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from feedline.core import html
-from feedline.core.batch import Batch, Column, Indices, Record, Rows
-from feedline.core.errors import locate
-from feedline.core.indexed import Indexed, Planning, Traits, behaves_as, take_outside_loader
-from feedline.core.keys import RandomKey
+from feedline.core.indexed import Indexed, Planning, behaves_as, take_outside_loader
 from feedline.imaging.files import ImageFiles, LoadedFiles, load_image
+from feedline.vision.datasets.labelled import Labelled
 from feedline.vision.datasets.samples import Samples
 
 Transform = Callable[[Any], Any] | None
+_SETTINGS = ("transform", "target_transform", "_samples", "_loader", "mode", "exif")  # What a plan of files copies.
 
 
-class Labelled:
-    """Images with their labels."""
-
-    def __init__(self, images: Indexed, labels: Any, target_transform: Transform) -> None:
-        self.images, self.labels, self.target_transform = images, labels, target_transform
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def _take_labels(self, indices: Indices) -> Batch:
-        labels = self.labels[indices]
-        return Rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")
-
-    def take(self, indices: Indices, key: RandomKey) -> Batch:
-        images, labels = self.images.take(indices, key), self._take_labels(indices)
-        if self.target_transform is None:
-            return Record([images, labels])
-        targets = []
-        for index, label in zip(indices.tolist(), labels.rows(), strict=True):
-            try:
-                targets.append(self.target_transform(label))
-            except Exception as error:
-                raise locate(error, f"in the label of sample {index}")
-        return Record([images, Rows(targets)])
-
-    def traits(self) -> Traits:
-        return self.images.traits() + Traits(user_code=("the target_transform",) if self.target_transform else ())
-
-    def identity(self) -> list[Any]:
-        return [*self.images.identity(), len(self.labels) if self.labels.dtype == object else self.labels]
+def holds_plainly(dataset: object, *names: str) -> bool:
+    """Whether these are plain attributes. A property may give something else for each sample."""
+    return all(
+        name in vars(dataset) and not inspect.isdatadescriptor(getattr(type(dataset), name, None)) for name in names
+    )
 
 
 class VisionDataset(Dataset[tuple[Any, Any]]):
@@ -101,6 +77,8 @@ class VisionDataset(Dataset[tuple[Any, Any]]):
 
 
 class FileDataset(VisionDataset):
+    __slots__ = ("_latest",)  # The plan that indexing used last. It is no setting, and is never copied or pickled.
+    _latest: tuple[Planning, Labelled]
     mode = "RGB"
 
     def __init__(self, transform: Transform, target_transform: Transform, loader: Transform, exif: bool) -> None:
@@ -121,7 +99,7 @@ class FileDataset(VisionDataset):
     @functools.cached_property
     def targets(self) -> list[Any]:
         """The labels, as a list that is made on first use."""
-        return self.samples.arrays()[1].tolist()
+        return self.samples.labels()
 
     @property
     def loader(self) -> Callable[[str], Any]:
@@ -136,26 +114,28 @@ class FileDataset(VisionDataset):
         return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._take([operator.index(index)])[0]
+        latest = getattr(self, "_latest", None)
+        if latest is None or not latest[0].is_current():
+            planning = Planning()
+            planning.live = True
+            latest = self._latest = planning, self._indexed(planning)
+        return take_outside_loader(latest[1], [operator.index(index)])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        """A whole batch in one step, which is how a stock torch loader gets the fused path."""
-        if type(self).__getitem__ is not FileDataset.__getitem__:
-            return [self[index] for index in indices]
-        return self._take(indices)
-
-    def _take(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        return take_outside_loader(self._indexed(Planning()), indices)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def _indexed(self, planning: Planning) -> Labelled:
-        paths, labels = self._samples.arrays()
+        # The dataset may keep this plan, and a cycle would keep both alive.
+        planning.watch_attributes(weakref.proxy(self), *_SETTINGS)
+        paths, labels = self._samples.columns(planning)
         if self._loader is not None:
-            return Labelled(LoadedFiles(paths, self.transform, self._loader), labels, self.target_transform)
+            return Labelled(LoadedFiles(paths, self.transform, self._loader, planning), labels, self.target_transform)
         images = ImageFiles(paths, self.transform, planning, channels=1 if self.mode == "L" else 3, exif=self.exif)
         return Labelled(images, labels, self.target_transform)
 
     def __plan__(self, planning: Planning) -> Indexed | None:
-        return self._indexed(planning) if behaves_as(self, FileDataset) else None
+        known = behaves_as(self, FileDataset) and holds_plainly(self, "transform", "target_transform")
+        return self._indexed(planning) if known else None
 
 
 def number_classes(classes: Iterable[str]) -> dict[str, int]:

@@ -1,8 +1,8 @@
-"""torchvision's own datasets, on our fast path."""
+"""torchvision's own datasets, on our fast path. Their samples are those that their own `__getitem__` gives."""
 
 from __future__ import annotations
 
-import functools
+import os
 import sys
 from typing import Any
 
@@ -11,23 +11,13 @@ import torch
 
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.imaging.arrays import holds_images
-from feedline.imaging.files import ImageFiles, LoadedFiles
-from feedline.imaging.program import Kind
-from feedline.vision.datasets.base import Labelled
-from feedline.vision.datasets.in_memory import LabelledArray
-from feedline.vision.datasets.samples import Samples
+from feedline.vision.datasets.base import holds_plainly
+from feedline.vision.datasets.foreign_files import plan_files
+from feedline.vision.datasets.in_memory import ATTRIBUTES, LabelledArray
+from feedline.vision.datasets.labelled import Labelled
+from feedline.vision.datasets.samples import columns_of
 
-
-def _decodes_as(loader: Any) -> Kind | None:
-    """What one of torchvision's RGB loaders returns. None for any other loader."""
-    torchvision = sys.modules["torchvision"]
-    folder, io = torchvision.datasets.folder, torchvision.io
-    if loader is folder.pil_loader or (loader is folder.default_loader and torchvision.get_image_backend() == "PIL"):
-        return "pil"
-    if isinstance(loader, functools.partial) and loader.func in (io.decode_image, io.read_image) and not loader.args:
-        rgb = loader.keywords.get("mode") in ("RGB", "rgb", io.ImageReadMode.RGB)
-        return "bytes" if rgb and loader.keywords.keys() <= {"mode", "apply_exif_orientation"} else None
-    return None
+_FOLDER_ATTRIBUTES = ("samples", "loader", "transform", "target_transform")  # What a sample is made from.
 
 
 class _TheirArray(LabelledArray):
@@ -40,33 +30,26 @@ class _TheirArray(LabelledArray):
         return [self.known_as, len(self)]
 
 
-def _reads_as(dataset: Any, base: Any) -> bool:
-    """A `__getitem__` that also returns the index is often patched into the class itself."""
-    return behaves_as(dataset, base) and getattr(base.__getitem__, "__module__", None) == base.__module__
-
-
 def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
     theirs = sys.modules["torchvision"].datasets
-    if behaves_as(dataset, theirs.DatasetFolder):
-        return _plan_folder(dataset, planning)
-    if _reads_as(dataset, theirs.MNIST):
-        known = isinstance(dataset.data, torch.Tensor) and holds_images(dataset.data) and dataset.data.ndim == 3
-        return _TheirArray(dataset, int_labels=True, planning=planning) if known else None
-    if _reads_as(dataset, theirs.CIFAR10):
-        known = isinstance(dataset.data, np.ndarray) and holds_images(dataset.data)
-        return _TheirArray(dataset, int_labels=False, planning=planning) if known else None
+    planning.watch_attributes(type(dataset), "__getitem__", "__getitems__")
+    if behaves_as(dataset, theirs.folder.DatasetFolder):
+        return _plan_folder(dataset, planning) if holds_plainly(dataset, *_FOLDER_ATTRIBUTES) else None
+    if not (holds_plainly(dataset, *ATTRIBUTES) and holds_images(dataset.data)):
+        return None
+    if behaves_as(dataset, theirs.mnist.MNIST) and isinstance(dataset.data, torch.Tensor) and dataset.data.ndim == 3:
+        return _TheirArray(dataset, int_labels=True, planning=planning)
+    if behaves_as(dataset, theirs.cifar.CIFAR10) and isinstance(dataset.data, np.ndarray):
+        return _TheirArray(dataset, int_labels=False, planning=planning)
     return None
 
 
 def _plan_folder(dataset: Any, planning: Planning) -> Indexed | None:
     try:
-        samples = list(map(tuple, dataset.samples))  # A pair that is a list could be edited unnoticed.
-        paths, labels = planning.keep(samples, lambda: Samples(samples, dataset.root).arrays())
-    except (TypeError, ValueError):  # Someone has made the samples into something other than paths and labels.
+        path, _ = dataset.samples[0]
+        os.fspath(path), os.fspath(dataset.root)
+        paths, labels = columns_of(dataset.samples, dataset.root, planning)
+    except (AttributeError, LookupError, TypeError, ValueError):  # The samples are something else than labelled paths.
         return None
-    kind = _decodes_as(dataset.loader)
-    if kind is None:
-        return Labelled(LoadedFiles(paths, dataset.transform, dataset.loader), labels, dataset.target_transform)
-    exif = getattr(dataset.loader, "keywords", {}).get("apply_exif_orientation", True)
-    images = ImageFiles(paths, dataset.transform, planning, kind=kind, exif=exif)
-    return Labelled(images, labels, dataset.target_transform)
+    planning.watch_attributes(dataset, *_FOLDER_ATTRIBUTES)
+    return Labelled(plan_files(paths, dataset.transform, dataset.loader, planning), labels, dataset.target_transform)

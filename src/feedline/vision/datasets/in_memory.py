@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,28 @@ import torch
 from PIL import Image
 
 from feedline.core.batch import Batch, Column, Indices, Rows
-from feedline.core.indexed import Indexed, Planning, behaves_as, take_outside_loader
+from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.imaging.arrays import ImageArray, holds_images
-from feedline.vision.datasets.base import Labelled, Transform, VisionDataset
+from feedline.vision.datasets.base import Transform, VisionDataset, holds_plainly
+from feedline.vision.datasets.labelled import Labelled
+
+ATTRIBUTES = ("data", "targets", "transform", "target_transform")  # What a sample is made from.
+
+
+def _as_they_are_now(labels: Any) -> Any:
+    """A copy, unless they may be in memory that is shared on purpose, where torch's workers would see edits too."""
+    if type(labels) is torch.Tensor:
+        return labels if labels.is_shared() else labels.clone()
+    return labels.copy() if type(labels) is list or (type(labels) is np.ndarray and labels.flags.owndata) else labels
 
 
 class LabelledArray(Labelled):
-    """Nothing is copied or converted ahead, so making one is cheap and it sees edits to `data` and `targets`."""
+    """The images are neither copied nor converted ahead, so making one is cheap and it sees edits to `data`."""
 
-    def __init__(self, dataset: Any, int_labels: bool, planning: Planning | None = None) -> None:
-        images = ImageArray(dataset.data, dataset.transform, None if planning is None else planning.destination)
-        super().__init__(images, dataset.targets, dataset.target_transform)
+    def __init__(self, dataset: Any, int_labels: bool, planning: Planning) -> None:
+        planning.watch_attributes(dataset, *ATTRIBUTES)
+        labels = dataset.targets if planning.live else _as_they_are_now(dataset.targets)
+        super().__init__(ImageArray(dataset.data, dataset.transform, planning), labels, dataset.target_transform)
         self.int_labels = int_labels
 
     def _take_labels(self, indices: Indices) -> Batch:
@@ -60,14 +70,8 @@ class InMemoryDataset(VisionDataset):
         image, target = Image.fromarray(np.asarray(self.data[index])), self.targets[index]
         return self._transformed(image, int(target) if self._int_labels else target)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        """A whole batch in one step, which is how a stock torch loader gets the fused path."""
-        if type(self).__getitem__ is not InMemoryDataset.__getitem__ or not holds_images(self.data):
-            return [self[index] for index in indices]
-        return take_outside_loader(LabelledArray(self, self._int_labels), indices)
-
     def __plan__(self, planning: Planning) -> Indexed | None:
-        known = behaves_as(self, InMemoryDataset) and holds_images(self.data)
+        known = behaves_as(self, InMemoryDataset) and holds_plainly(self, *ATTRIBUTES) and holds_images(self.data)
         return LabelledArray(self, self._int_labels, planning) if known else None
 
     def extra_repr(self) -> str:

@@ -2,28 +2,119 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
-from collections.abc import Iterable, MutableSequence
-from typing import Any
+import weakref
+from collections.abc import Iterable, MutableSequence, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.core.batch import Indices
+from feedline.core.indexed import Planning
+from feedline.imaging.files import Paths
 from feedline.storage.paths import PathList
+
+_PROBES = 64  # The paths by which a list is told from one in another order.
+Root = str | os.PathLike[str]
 
 
 def label_array(labels: list[Any]) -> NDArray[Any]:
     """Python's ints or floats as numbers. Anything else is held as the objects that they are."""
     kinds = set(map(type, labels))
-    return np.array(labels) if kinds in ({int}, {float}) else np.fromiter(labels, object, len(labels))
+    if kinds in ({int}, {float}):
+        with contextlib.suppress(OverflowError):
+            return np.array(labels, np.int64 if kinds == {int} else np.float64)
+    return np.fromiter(labels, object, len(labels))
+
+
+def _pack_paths(samples: Iterable[Any], root: Root) -> PathList:
+    return PathList((os.fsdecode(path) for path, _ in samples), root)
+
+
+class ListedPaths:
+    """The paths of a list of pairs, read from it when they are needed. So nothing is copied, and edits are seen."""
+
+    def __init__(self, samples: Sequence[Any], root: Root) -> None:
+        self._samples, self._root, self._length = samples, root, len(samples)
+        self._probes = [self[index] for index in range(0, self._length, self._length // _PROBES + 1)]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        path, _ = self._samples[index]
+        return path
+
+    def __eq__(self, other: object) -> bool:
+        """This only decides whether the cache is worth keeping. Each image in it is checked against its file."""
+        return isinstance(other, ListedPaths) and (self._length, self._probes) == (other._length, other._probes)
+
+    def identity(self) -> list[Any]:
+        return _pack_paths(self._samples, self._root).identity()
+
+
+class ListedLabels:
+    """The labels of a list of pairs, as `ListedPaths` has its paths."""
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        self._samples = samples
+
+    def __getitem__(self, indices: Indices | slice) -> NDArray[Any]:
+        picked = self._samples if isinstance(indices, slice) else map(self._samples.__getitem__, indices.tolist())
+        return label_array([label for _, label in picked])
+
+
+class _Snapshot:
+    """A list of pairs in arrays, which a forked worker can read without copying them. All loaders share one."""
+
+    latest: ClassVar[weakref.WeakValueDictionary[int, _Snapshot]] = weakref.WeakValueDictionary()  # By the list's id.
+
+    def __init__(self, samples: list[Any], root: Root) -> None:
+        self._pairs = samples.copy()
+        self.paths, self.labels = _pack_paths(samples, root), ListedLabels(samples)[:]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pairs": []}  # A worker process needs only the arrays.
+
+    def _is_of(self, samples: list[Any], root: Root) -> bool:
+        same = len(samples) == len(self._pairs) and all(map(operator.is_, samples, self._pairs))
+        return same and os.fspath(root) == self.paths.root
+
+    @classmethod
+    def of(cls, samples: list[Any], root: Root) -> _Snapshot | None:
+        """None unless they are tuples of a string and a label. Other pairs can be edited, and paths keep their type."""
+        snapshot = cls.latest.get(id(samples))
+        if snapshot is None or not snapshot._is_of(samples, root):
+            if not all(type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str for pair in samples):
+                return None
+            snapshot = cls.latest[id(samples)] = cls(samples, root)
+        return snapshot
+
+
+Labels = NDArray[Any] | ListedLabels
+
+
+def columns_of(samples: Sequence[Any], root: Root, planning: Planning) -> tuple[Paths, Labels]:
+    """The paths and labels of a list of pairs. Workers get them as they are now, as they do in torch."""
+    length = len(samples)
+    planning.watch(lambda: len(samples) == length)
+    if not planning.live and type(samples) is list:
+        if (snapshot := _Snapshot.of(samples, root)) is not None:
+            planning.keep(snapshot, lambda: None)  # So that it lasts until the next epoch's plan.
+            return snapshot.paths, snapshot.labels
+        return ListedPaths(copy := samples.copy(), root), ListedLabels(copy)
+    return ListedPaths(samples, root), ListedLabels(samples)
 
 
 class Samples(MutableSequence[Any]):
     """Acts as torchvision's list of `(path, label)`, but is held in arrays until someone edits it."""
 
-    def __init__(self, samples: Iterable[Any], root: str | os.PathLike[str]) -> None:
+    def __init__(self, samples: Iterable[Any], root: Root) -> None:
         self._root = root
-        self._edited: list[Any] | None = list(samples)
+        self._edited: list[Any] | None = samples if type(samples) is list else list(samples)
         self._arrays: tuple[PathList, NDArray[Any]] | None = None
 
     @classmethod
@@ -33,10 +124,14 @@ class Samples(MutableSequence[Any]):
         return samples
 
     def arrays(self) -> tuple[PathList, NDArray[Any]]:
-        if self._arrays is None:
-            paths = PathList((os.fspath(path) for path, _ in self), self._root)
-            self._arrays = paths, label_array([label for _, label in self])
-        return self._arrays
+        return self._arrays or (_pack_paths(self, self._root), ListedLabels(self)[:])
+
+    def labels(self) -> list[Any]:
+        return self.arrays()[1].tolist() if self._edited is None else [label for _, label in self._edited]
+
+    def columns(self, planning: Planning) -> tuple[Paths, Labels]:
+        planning.watch_attributes(self, "_edited")
+        return self.arrays() if self._edited is None else columns_of(self._edited, self._root, planning)
 
     def _edit(self) -> list[Any]:
         if self._edited is None:
