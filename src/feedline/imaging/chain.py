@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,17 @@ class Chain:
         self.given = given
         self.transforms = [inner for transform in given for inner in flatten(transform)]
         self.steps = tuple(map(read, self.transforms))
-        self.is_current = watch(given)  # Whether reading them again would give the same.
+        self._untouched = watch(given)
+
+    def is_current(self) -> bool:
+        """Whether reading the transforms again would give the same."""
+        if self._untouched():
+            return True
+        again = Chain(*self.given)
+        if again.steps != self.steps or not all(map(operator.is_, again.transforms, self.transforms)):
+            return False
+        self._untouched = again._untouched
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chain, self.given

@@ -12,7 +12,7 @@ import math
 import numbers
 import struct
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -234,11 +234,6 @@ def _known_name(kind: type) -> str | None:
     return kind.__qualname__ if kind.__module__.startswith(_HOMES) else None
 
 
-def methods_of(kind: type) -> tuple[object, ...]:
-    """Those through which a transform of this class does its work."""
-    return tuple([getattr(kind, name, None) for name in _METHODS])
-
-
 @functools.lru_cache(maxsize=256)
 def _class_is_unpatched(kind: type, methods: tuple[object, ...]) -> bool:
     """`methods` is in the key of the cache, so that a later patch is noticed."""
@@ -255,7 +250,8 @@ def _runs_as_written(transform: Any) -> bool:
     if isinstance(transform, torch.nn.Module) and has_hooks(transform):
         return False
     kind = type(transform)
-    return vars(transform).keys().isdisjoint(_METHODS) and _class_is_unpatched(kind, methods_of(kind))
+    methods = tuple(getattr(kind, name, None) for name in _METHODS)
+    return vars(transform).keys().isdisjoint(_METHODS) and _class_is_unpatched(kind, methods)
 
 
 def runs_no_user_code(transform: Any) -> bool:
@@ -286,7 +282,9 @@ def parts_of(transform: Any) -> list[Any] | None:
     if type(transform) is torch.nn.Sequential:
         return list(transform) if _runs_as_written(transform) else None
     if _known_name(type(transform)) == "Compose" and _runs_as_written(transform):
-        return list(transform.transforms) if isinstance(transform.transforms, Collection) else None
+        return (
+            list(transform.transforms) if isinstance(transform.transforms, list | tuple | torch.nn.ModuleList) else None
+        )
     return None
 
 

@@ -1,21 +1,18 @@
 """A quick test of whether transforms have been changed since they were read.
 
 It runs before every batch, and before every image that user code sees. Reading a transform again takes microseconds,
-so its attributes are compared with a copy instead.
+so its attributes and those of its classes are compared with a copy instead.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.imaging.steps import methods_of, parts_of, read
-
-_Test = Callable[[], bool]
+from feedline.imaging.steps import parts_of, read
 
 
 def _copy(value: Any) -> Any:
@@ -31,35 +28,32 @@ def _holds_arrays(value: Any) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor)
 
 
-def _same_attributes(transform: Any) -> _Test:
-    kind, attributes = type(transform), _copy(vars(transform))
-    methods = methods_of(kind)
-    return lambda: vars(transform) == attributes and methods_of(type(transform)) == methods
-
-
-def _tests(transform: Any) -> Iterator[_Test]:
-    """A transform that is called as written needs none."""
+def _read_objects(transform: Any) -> Iterator[Any]:
+    """The transforms and containers whose settings a reading copies. Those that are just called are left out."""
     if (parts := parts_of(transform)) is not None:
-        yield _same_attributes(transform)
-        if type(getattr(transform, "transforms", [])) not in (list, tuple):  # `_copy` cannot see into a ModuleList.
-            yield lambda: parts_of(transform) == parts
+        yield transform
+        if isinstance(held := getattr(transform, "transforms", None), torch.nn.ModuleList):
+            yield held
         for part in parts:
-            yield from _tests(part)
-    elif (steps := read(transform)) is not None:
-        yield _same_attributes(transform)
-        if any(_holds_arrays(value) for name, value in vars(transform).items() if not name.startswith("_")):
-            yield lambda: read(transform) == steps
+            yield from _read_objects(part)
+    elif read(transform) is not None:
+        yield transform
 
 
-def watch(transforms: Iterable[Any]) -> _Test:
-    """The test for these transforms, and for those nested in them."""
-    tests = [test for transform in transforms for test in _tests(transform)]
-    dtype = torch.get_default_dtype()  # `ToTensor` goes by it.
+def watch(transforms: Iterable[Any]) -> Callable[[], bool]:
+    """A test that passes for as long as nothing that these transforms go by has been touched."""
+    objects = [each for transform in transforms for each in _read_objects(transform)]
+    classes = {kind for each in objects for kind in type(each).__mro__} - {torch.nn.Module, object}
+    live = [*map(vars, objects), *map(vars, classes)]
+    copies = [*(_copy(vars(each)) for each in objects), *(dict(vars(kind)) for kind in classes)]
+    # An array can be edited in place too, such as the mean of a `Normalize`. Its transform is read again each time.
+    with_arrays = [each for each in objects if _holds_arrays([v for n, v in vars(each).items() if n[0] != "_"])]
+    steps, dtype = list(map(read, with_arrays)), torch.get_default_dtype()  # `ToTensor` goes by that type.
 
-    def unchanged() -> bool:
+    def untouched() -> bool:
         try:
-            return torch.get_default_dtype() is dtype and all(map(operator.call, tests))
+            return live == copies and torch.get_default_dtype() is dtype and list(map(read, with_arrays)) == steps
         except (RuntimeError, ValueError):  # An array has been replaced, and `==` has no one answer for it.
             return False
 
-    return unchanged
+    return untouched

@@ -10,6 +10,7 @@ import functools
 import io
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,32 @@ _PNG_DEPTH = 24  # Its offset in the file.
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # Chunks that may follow the pixels.
 
 
-def _info(path: Any) -> dict[Any, Any]:
-    """The `info` of the image that `pil_loader` gives. It can mostly be had without decoding."""
-    with Image.open(path) as image:
-        late = image.format == "PNG" and any(map(Path(os.fsdecode(path)).read_bytes().__contains__, _PNG_METADATA))
-        return image.convert("RGB").info if late or "transparency" in image.info else image.info
+class _Info(UserDict[Any, Any]):
+    """The `info` of the image that `pil_loader` gives for a file.
+
+    User code may go by it, as `ImageOps.exif_transpose` does. Little does, and parsing a header takes longer than a
+    small image's whole way through the kernels. So it is read when it is first looked at.
+    """
+
+    def __init__(self, path: Any) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+        try:
+            content = Path(os.fsdecode(self._path)).read_bytes()
+            image = Image.open(io.BytesIO(content))
+            late = image.format == "PNG" and any(chunk in content for chunk in _PNG_METADATA)
+            return image.convert("RGB").info if late or "transparency" in image.info else image.info
+        except OSError:  # The image has outlived its file.
+            return {}
+
+    def copy(self) -> Any:
+        """Pillow calls this for each image that it makes from another."""
+        return self.data.copy() if "data" in vars(self) else _Info(self._path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
 
 
 class PillowFiles(ImageFiles):
@@ -68,10 +90,9 @@ class PillowFiles(ImageFiles):
 
     def _take_fused(self, program: Program, indices: Indices, key: RandomKey) -> Batch:
         batch = super()._take_fused(program, indices, key)
-        # User code may go by an image's `info`, as `ImageOps.exif_transpose` does.
         if program.keeps_info and (self._shows_images or program is not self.program):
             for index, image in zip(indices.tolist(), batch.rows(), strict=True):
-                image.info = _info(self.paths[index])
+                image.info = _Info(self.paths[index])
         return batch
 
 
