@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -47,6 +48,12 @@ def assert_same(ours, theirs, atol=0):
         assert ours == theirs
 
 
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def endless(loader):
     while True:
         yield from loader
@@ -61,7 +68,7 @@ def assert_resumes_at_every_step(make, steps, rebuild=None, cuts=None):
 
     Both are made under the same seed. Like a training script, this saves torch's generator with the state.
     """
-    torch.manual_seed(0)
+    seed_all(0)
     loader = make()
     batches, expected, saved = endless(loader), [], []
     for _ in range(steps):
@@ -70,7 +77,7 @@ def assert_resumes_at_every_step(make, steps, rebuild=None, cuts=None):
     batches.close()
 
     def resume(state, generator_state):
-        torch.manual_seed(0)
+        seed_all(0)
         loader = (rebuild or make)()
         torch.set_rng_state(generator_state)
         loader.load_state_dict(state)

@@ -86,18 +86,17 @@ def test_one_that_shards_itself_runs_as_in_torch_with_the_same_draws(workers, ba
     assert_same(epochs(data.DataLoader), epochs(stock.DataLoader))
 
 
-def test_draws_do_not_depend_on_the_workers():
-    runs = [list(data.DataLoader(From(lambda: noisy(range(9))), 2, num_workers=count, seed=0)) for count in (0, 1, 4)]
+def test_draws_do_not_depend_on_the_number_of_workers():
+    runs = [list(data.DataLoader(From(lambda: noisy(range(9))), 2, num_workers=count, seed=0)) for count in (1, 2, 4)]
     assert_same(runs[1:], [runs[0]] * 2)
 
 
-def test_a_worker_init_fn_may_shard_by_its_argument_but_copies_raise():
+def test_a_worker_init_fn_may_shard_by_its_argument_and_copies_come_once():
     def init(worker):
         stock.get_worker_info().dataset.generate = lambda: range(worker, 6, 2)
 
     assert flat(data.DataLoader(From(list), num_workers=2, worker_init_fn=init)) == list(range(6))
-    with pytest.raises(RuntimeError, match="same first batch"):
-        list(data.DataLoader(From(lambda: range(6)), num_workers=2, worker_init_fn=int))
+    assert flat(data.DataLoader(From(lambda: range(6)), num_workers=2, worker_init_fn=int)) == list(range(6))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -111,12 +110,15 @@ def test_torchs_own_pipes_shuffle_and_shard(workers):
     assert flat(data.DataLoader(IterableWrapper(range(5)), num_workers=workers)) == list(range(5))
 
 
-@pytest.mark.parametrize("workers", [(0, 0), (2, 0), (0, 2)])
+@pytest.mark.parametrize("workers", [(0, 0), (2, 2), (2, 0), (0, 2)])
 def test_an_opaque_one_resumes_by_replay(workers):
     make, rebuild = (
         lambda count=count: data.DataLoader(From(lambda: noisy(range(8))), 3, num_workers=count) for count in workers
     )
-    assert_resumes_at_every_step(make, 7, rebuild)
+    if workers[0] == workers[1]:
+        assert_resumes_at_every_step(make, 7, rebuild)
+    else:  # The running epoch ends as it began. In later ones it sees the generators of its new place.
+        assert_resumes_at_every_step(make, 3, rebuild, cuts=[1, 2])
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_evaluation_without_padding_counts_each_sample_once():
     assert (len(seen), np.mean(seen), list(map(len, loaders))) == (7, 4, [3, 2, 2])
 
 
-def test_our_sampler_moves_on_with_the_last_batch_unless_it_is_told():
+def test_our_sampler_reshuffles_its_share_after_the_last_batch_unless_it_is_told():
     def order(epoch):
         sampler = stock.DistributedSampler(range(40), 2, 0)
         sampler.set_epoch(epoch)
@@ -40,7 +40,11 @@ def test_our_sampler_moves_on_with_the_last_batch_unless_it_is_told():
     sampler = data.DistributedSampler(range(40), 2, 0)
     loader = data.DataLoader(range(40), 4, sampler=sampler)
     next(iter(loader))  # A look on one rank must not take it out of step with the others.
-    assert [flat(loader), flat(loader)] == [order(0), order(1)]
+    first, announced, second = flat(loader), list(sampler), flat(loader)
+    assert (first, announced, sorted(second)) == (order(0), second, sorted(first))
+    assert second != first
+    sampler.set_epoch(0)
+    assert flat(loader) == first
     sampler.set_epoch(7)
     assert flat(loader) == order(7)
     loader.set_epoch(3)
@@ -132,7 +136,7 @@ def test_a_subclass_may_do_without_padding_through_total_size(base):
     assert shares == [[0, 3, 6], [1, 4], [2, 5]]
 
 
-def test_an_epoch_that_the_loader_has_moved_on_is_a_plain_number():
+def test_the_loader_counts_epochs_and_leaves_the_samplers_own_alone():
     class Epochs(data.Dataset):
         epoch = 0
 
@@ -149,9 +153,8 @@ def test_an_epoch_that_the_loader_has_moved_on_is_a_plain_number():
     sampler = data.DistributedSampler(dataset, 1, 0)
     loader = data.DataLoader(dataset, sampler=sampler)
     for epoch in range(3):
-        assert type(sampler.epoch) is int  # Or `torch.load` would refuse a checkpoint that holds it.
-        dataset.set_epoch(sampler.epoch)
-        assert flat(loader) == [epoch]
+        dataset.set_epoch(loader.epoch)
+        assert (flat(loader), sampler.epoch) == ([epoch], 0)
 
 
 @pytest.mark.parametrize("kind", ["sampler", "stream"])

@@ -6,7 +6,11 @@ import torch
 from helpers import Made
 
 from feedline.core import timing
-from feedline.data import DataLoader, IterableDataset, TensorDataset, _iterable_epoch, _map_epoch, _plan_epoch, _stats
+from feedline.data import DataLoader, IterableDataset, TensorDataset
+from feedline.data._feeds import planned
+from feedline.data._feeds.indexed import batches
+from feedline.data._feeds.iterable import inline
+from feedline.data._loader import stats
 from feedline.datapipes.iter import IterableWrapper
 from feedline.datasets import Dataset
 from feedline.vision import transforms
@@ -39,8 +43,8 @@ def counted(kind):
 def clock(monkeypatch):
     """`clock(seconds)` lets that much time pass."""
     now = [1.0]
-    for module in (timing, _stats, _iterable_epoch, _map_epoch, _plan_epoch):
-        monkeypatch.setattr(module, "perf_counter", lambda: now[0], raising=False)
+    for module in (timing, stats, inline, batches, planned):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 

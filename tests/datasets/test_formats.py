@@ -443,7 +443,7 @@ def test_transforms_of_an_image_column_are_fused(image_files, tmp_path, embedded
     loader = DataLoader(dataset, 7, num_workers=workers)
     assert_same([*loader, *loader, dataset[:], dataset[0]["image"]], [expected] * 3 + [expected["image"][0]])
     assert "fused: decode, Resize, CenterCrop, ToTensor" in loader.explain()
-    assert not embedded or loader._engine.planning.arena.hits_and_misses == (7, 7)
+    assert not embedded or loader._resources.planning.arena.hits_and_misses == (7, 7)
 
 
 @pytest.mark.parametrize("format", [None, "torch"])

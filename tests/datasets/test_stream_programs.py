@@ -64,7 +64,7 @@ def test_a_look_at_a_batch_inside_the_loop_keeps_the_state_and_the_epoch():
             next(iter(loader))
         if step == 3:
             resumed.load_state_dict(loader.state_dict())
-    assert (ids(resumed), loader.epoch, loader.dataset.epoch) == (seen[40:], 1, 1)
+    assert (ids(resumed), loader.epoch, loader.dataset.reshuffles) == (seen[40:], 1, 1)
 
 
 def test_an_evaluation_on_the_same_stream_leaves_the_training_order_alone():
@@ -146,7 +146,7 @@ def test_a_workers_set_epoch_is_its_own():
 
 
 def test_an_endless_rank_stops_when_another_has_run_out(monkeypatch):
-    monkeypatch.setattr("feedline.data._plan_epoch.PlanEpoch._agree", lambda *_: False)
+    monkeypatch.setattr("feedline.data._feeds.planned.PlannedBatches._all_ranks_have", lambda *_: False)
     assert list(DataLoader(split_dataset_by_node(numbers().repeat(None), 0, 2), 4, stop_together=True)) == []
 
 
@@ -205,7 +205,7 @@ def test_torchdatas_late_loading_does_not_undo_set_epoch():
 
 
 def test_counting_what_an_endless_generator_has_left_ends(monkeypatch, caplog):
-    monkeypatch.setattr("feedline.data._plan_epoch.PlanEpoch._agree", lambda *_: False)
+    monkeypatch.setattr("feedline.data._feeds.planned.PlannedBatches._all_ranks_have", lambda *_: False)
     stream = IterableDataset.from_generator(lambda: ({"id": n} for n in itertools.count()))
     loader = DataLoader(split_dataset_by_node(stream, 0, 2), 100, stop_together=True)
     assert (list(loader), loader.left_over, "at least 10100 rows" in caplog.text) == ([], 10_100, True)

@@ -57,7 +57,9 @@ def copies(monkeypatch):
         return [leaf.clone() for leaf in batch]
 
     monkeypatch.setattr(Mover, "_move", move)
-    monkeypatch.setattr("feedline.data._engine.Engine.mover", lambda engine, _: Mover(torch.device("cpu"), engine.pool))
+    monkeypatch.setattr(
+        "feedline.data._loader.resources.Resources.mover", lambda kept, _: Mover(torch.device("cpu"), kept.pool)
+    )
     return noted
 
 
@@ -67,7 +69,9 @@ def wide(count):
 
 def test_the_next_batch_is_copied_in_the_background_before_it_is_asked_for(copies):
     batches = iter(DataLoader(wide(9), 1, num_workers=2, executor="threads"))
-    wait_until(lambda: all(task.done() for tasks in batches._prefetcher.executor._futures.values() for task in tasks))
+    wait_until(
+        lambda: all(task.done() for tasks in batches._workers.prefetcher.executor._futures.values() for task in tasks)
+    )
     next(batches)
     wait_until(lambda: copies == [(0, True), (1, False)])
     assert [int(batch[0][0, 0]) for batch in batches] == list(range(1, 9))

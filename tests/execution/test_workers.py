@@ -165,8 +165,10 @@ def test_errors_keep_their_type_and_traceback_and_name_the_sample(options, make)
         with pytest.raises(kind, match="sample 6 of Made") as caught:
             next(batches)
         assert "sabotage" in str(caught.getrepr(style="native"))
-        assert not multiprocessing.active_children()
         assert [int(batch.max()) for batch in batches] == [11]  # As in torch, one can go on.
+        with pytest.raises(kind) as caught:  # A traceback that is kept does not keep the workers.
+            list(DataLoader(Made(12, sabotage), 4, **options))
+        assert not multiprocessing.active_children()
 
 
 def test_errors_in_the_sampler_the_collate_fn_and_the_init_are_raised():
@@ -353,4 +355,4 @@ def test_prefetching_is_bounded_in_bytes(monkeypatch):
     monkeypatch.setattr(prefetch, "available_memory", lambda: 4 * (32 << 20))
     batches = iter(DataLoader(TensorDataset(torch.zeros(1, 4 << 20).expand(50, -1)), num_workers=2, prefetch_factor=20))
     next(batches), next(batches)
-    assert len(batches._prefetcher.waiting) == 2
+    assert len(batches._workers.prefetcher.waiting) == 2

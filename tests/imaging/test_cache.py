@@ -25,9 +25,9 @@ def root(tmp_path):
 
 def hits(loader):
     """In one more epoch."""
-    before = loader._engine.planning.arena.hits_and_misses[0]
+    before = loader._resources.planning.arena.hits_and_misses[0]
     list(loader)
-    return loader._engine.planning.arena.hits_and_misses[0] - before
+    return loader._resources.planning.arena.hits_and_misses[0] - before
 
 
 def warm(dataset, **options):

@@ -78,18 +78,18 @@ def test_the_cache_fills_once_and_notices_a_changed_file(folder, tmp_path, monke
     monkeypatch.setattr("time.time_ns", lambda: 2**62)  # A file that has only just been written is not cached.
     dataset = ImageFolder(root, t.Compose([t.Resize(20), t.RandomResizedCrop(9), *FLOATS]))
     loader = compare(dataset, epochs=2, size=4, device_cache=1 << 20, num_workers=workers)
-    used = loader._engine.planning.destination.used
+    used = loader._resources.planning.destination.used
     assert (sum(launches), 8 * 1200 < used < 8 * 3000, "rendered on" in loader.explain()) == (16, True, True)
     photo(20, 20).point(lambda _: 0).save(root / "ant" / "0.jpg")
     assert any(image[1].max() < 0 for batch in loader for image in batch[0])
-    assert loader._engine.planning.destination.used == used + 1200
+    assert loader._resources.planning.destination.used == used + 1200
 
 
 def test_a_full_cache_changes_no_pixel(small):
     dataset = ImageFolder(small, t.Compose([t.RandomResizedCrop(14), *FLOATS]))
     full, roomy = (DataLoader(dataset, 2, seed=0, device=DEVICE, device_cache=size) for size in (2500, 1 << 20))
     assert_same([*full, *full], [*roomy, *roomy])
-    assert 0 < full._engine.planning.destination.used <= 2500
+    assert 0 < full._resources.planning.destination.used <= 2500
 
 
 def test_the_kernel_compiles_for_an_h100(tmp_path):
@@ -158,7 +158,7 @@ def test_images_in_an_array_and_tensors_live_on_the_device(kind, launches):
     tensors = TensorDataset(torch.randn(50, 3), torch.arange(50))
     for source, data in ((dataset, dataset.data), (tensors, tensors.tensors[1])):
         loader = compare(source, 1e-6, device_cache=2000)
-        assert loader._engine.planning.destination.used >= data.nbytes
+        assert loader._resources.planning.destination.used >= data.nbytes
         data[:] = 0
         assert not any(batch[source is tensors].any() for batch in loader)
     assert launches == [6, 6]

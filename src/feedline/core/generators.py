@@ -12,11 +12,13 @@ import hashlib
 import random
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from feedline.core.held_generators import LibraryGenerators
 
 _TWISTER = struct.Struct("=625I")  # 624 words and a position.
 _python: Any = random.random.__self__  # type: ignore[attr-defined]
@@ -59,10 +61,20 @@ class Snapshot(NamedTuple):
     torch: torch.Tensor
 
     def equals(self, other: Snapshot) -> bool:
+        return not self.differences(other)
+
+    def differences(self, other: Snapshot) -> set[str]:
+        """The names of the generators whose states differ."""
         same_numpy = (
             self.numpy == other.numpy if isinstance(self.numpy, bytes) else repr(self.numpy) == repr(other.numpy)
         )
-        return same_numpy and self.python == other.python and self.torch.equal(other.torch)
+        same = {"python": self.python == other.python, "numpy": same_numpy, "torch": self.torch.equal(other.torch)}
+        return {name for name, is_same in same.items() if not is_same}
+
+    def taking(self, names: Collection[str], other: Snapshot) -> Snapshot:
+        """This one, with the named generators as they are in `other`."""
+        fields = (field for field in self._fields if field.removesuffix("_spare") in names)
+        return self._replace(**{field: getattr(other, field) for field in fields})
 
     def to_json(self) -> list[Any]:
         numpy = pack(self.numpy) if isinstance(self.numpy, bytes) else None
@@ -169,6 +181,7 @@ def call_seeded(key: int | None, position: int, function: Callable[..., Any], *a
     callers = take()
     try:
         seed(key, position)
-        return function(*args)
+        with LibraryGenerators(function).seeded(key, position):
+            return function(*args)
     finally:
         restore(callers)

@@ -36,6 +36,11 @@ def unwrap_pipe(dataset: Any) -> Any:
     return dataset
 
 
+def index_sampler_of(loader: Any) -> tuple[Any, bool]:
+    """What torch's iterator would take its indices from, and whether that gives batches. A subclass can change both."""
+    return loader._index_sampler, loader._auto_collation
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

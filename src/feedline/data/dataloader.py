@@ -14,25 +14,19 @@ import torch.utils.data as stock
 from torch.utils.data import default_convert, get_worker_info
 
 from feedline.core.collate import default_collate
-from feedline.core.deferred import Deferred
-from feedline.core.digest import digest
-from feedline.core.host import rank_and_world_size
-from feedline.core.indexed import Planning
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
-from feedline.data._engine import Engine, is_pipe, is_stream
-from feedline.data._epoch import Epoch
-from feedline.data._explain import explain, slow_paths
-from feedline.data._fetch import Skipped
-from feedline.data._hosts import under_lightning
-from feedline.data._iterable_epoch import IterableEpoch
-from feedline.data._map_epoch import MapEpoch
-from feedline.data._plan import plan
-from feedline.data._progress import Progress, epoch_holders
-from feedline.data._sampling import Sampling
-from feedline.data._states import STATE_VERSION, check_agreement, check_version
-from feedline.data._stats import Stats
-from feedline.data._stream_epoch import StreamEpoch
+from feedline.data._feeds import feed_for, is_pipe
+from feedline.data._feeds.indexed.fetch import Skipped
+from feedline.data._loader import state
+from feedline.data._loader.epochs import Epochs, Holder, note_of
+from feedline.data._loader.explain import explain, slow_paths
+from feedline.data._loader.feed import Feed
+from feedline.data._loader.hosts import under_lightning
+from feedline.data._loader.iterator import LoaderIterator
+from feedline.data._loader.resources import Resources
+from feedline.data._loader.settings import Settings
+from feedline.data._loader.stats import Stats
 from feedline.execution.device import usable_device
 
 __all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
@@ -53,9 +47,6 @@ def _check_device(device: Any, cache: int, decode: float) -> None:
     interpreted = kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if (cache or decode) and kind != "cuda" and not interpreted:
         raise ValueError('device_cache and device_decode need device="cuda".')
-
-
-_pipes = Deferred("feedline.data._pipe_epoch")  # A loader without a pipe does not pay for importing them.
 
 
 class _replaceable(Generic[T]):
@@ -87,6 +78,11 @@ class DataLoader(stock.DataLoader[T]):
     >>> loader = DataLoader(dataset, batch_size=64, shuffle=True, num_workers=8, seed=0)
     >>> state = loader.state_dict()  # At any step. `load_state_dict(state)` goes on from the next batch.
     """
+
+    _like_torchdata = False
+    _borrowed_seed: int | None = None  # A `seed` that the user did not give: it was drawn, or came with a state.
+    _early: LoaderIterator[Any] | None = None  # The first pass, if a state was asked for before it.
+    _state_behind: dict[str, Any] | None = None  # The state before a batch that a framework has only read ahead.
 
     def __init__(
         self,
@@ -148,12 +144,13 @@ class DataLoader(stock.DataLoader[T]):
             raise ValueError(f"max_skipped is a share between 0 and 1, not {max_skipped!r}.")
         if executor != "auto" and num_workers == 0:
             raise ValueError(f"executor={executor!r} needs num_workers > 0.")
-        if on_error == "skip" and isinstance(dataset, stock.IterableDataset):
+        supported = self._feed.options
+        if on_error == "skip" and "on_error" not in supported:
             raise ValueError('on_error="skip" needs a map-style dataset: an iterator that has raised cannot go on.')
-        if stop_together and not (is_stream(dataset) or is_pipe(dataset)):
+        if stop_together and "stop_together" not in supported:
             raise ValueError("stop_together is for a feedline.datasets.IterableDataset, or an iterable pipe.")
         _check_device(device, device_cache, device_decode)
-        if (device_cache or device_decode) and isinstance(dataset, stock.IterableDataset):
+        if (device_cache or device_decode) and "device_cache" not in supported:
             raise ValueError("device_cache and device_decode need a map-style dataset.")
         self.device = device
         self.device_cache = int(device_cache)
@@ -165,150 +162,119 @@ class DataLoader(stock.DataLoader[T]):
         self.max_skipped = max_skipped
         self.executor = _one_of("executor", executor, "auto", "threads", "processes", "ray")
         self.snapshot_every_n_steps = snapshot_every_n_steps or 2**62
-        self._progress = Progress()
+        self._epochs = Epochs()
 
     @functools.cached_property
-    def _engine(self) -> Engine:
-        return Engine()
+    def _resources(self) -> Resources:
+        return Resources()
+
+    @property
+    def _feed(self) -> Feed:
+        feed = vars(self).get("_kept_feed")
+        if feed is None or feed.dataset is not self.dataset:
+            feed = vars(self)["_kept_feed"] = feed_for(self.dataset, self._resources)
+        return feed
+
+    def _settings(self) -> Settings:
+        return Settings.of(self, self._like_torchdata, None if self.seed == self._borrowed_seed else self.seed)
+
+    def _holders(self) -> list[Holder]:
+        return self._feed.holders(self._settings())
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, with no cache and no workers."""
-        return {name: value for name, value in vars(self).items() if name != "_engine"} | {
-            "_progress": self._progress.at_rest()
-        }
+        running = ("_resources", "_kept_feed", "_early", "_state_behind")
+        kept = {name: value for name, value in vars(self).items() if name not in running}
+        return kept | {"_epochs": self._epochs.at_rest(self._holders())}
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return under_lightning(self, self._begin) or self._begin()
+        return under_lightning(self, self._get_iterator) or self._get_iterator()
 
-    def _begin(self) -> Epoch:
-        self._engine.held = None
+    def _get_iterator(self) -> LoaderIterator[Any]:  # type: ignore[override]
+        early, self._early, self._state_behind = self._early, None, None
+        if early is not None and early.opened_with == list(map(note_of, self._holders())):
+            return early
         # torch checks these only here, since the attributes may be set after construction.
         if self.num_workers == 0 and self.timeout:
             raise AssertionError("timeout needs num_workers > 0.")
         if self.num_workers and self.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be at least 1.")
-        if is_stream(self.dataset):
-            return StreamEpoch(self, self._engine, self._progress)
-        if is_pipe(self.dataset):
-            return _pipes.PipeEpoch(self, self._engine, self._progress)
-        kind = IterableEpoch if isinstance(self.dataset, stock.IterableDataset) else MapEpoch
-        return kind(self, self._engine, self._progress)
+        return LoaderIterator(self._feed, self._settings(), self._epochs, self)
 
     def __len__(self) -> int:
-        return _pipes.length_on_this_rank(super().__len__) if is_pipe(self.dataset) else super().__len__()
+        return self._feed.length(super().__len__)
 
     @_replaceable
     def epoch(self) -> int:
-        """The epoch that is running or comes next. It moves on when an epoch's last batch is delivered."""
-        return self._progress.epoch
+        """The epoch that is running or comes next. A resumed loop over epochs starts from it."""
+        return self._epochs.number
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, for the loader and for any sampler or dataset that has a `set_epoch`."""
         self._choose_epoch(epoch)
 
     def _choose_epoch(self, epoch: int) -> None:
-        self._progress.set_epoch(operator.index(epoch))
-        for holder in epoch_holders(self):
-            holder.set_epoch(epoch)
-        self._progress.note(epoch_holders(self))
+        self._early = None
+        self._epochs.choose(operator.index(epoch), self._holders())
 
     @_replaceable
     def skipped(self) -> list[Skipped]:
         """The samples that `on_error="skip"` has left out so far, each once."""
-        return list(self._engine.skipped.values())
+        return list(self._resources.skipped.values())
 
     @_replaceable
     def left_over(self) -> int:
         """With `stop_together`, the rows that this rank did not deliver in the last epoch."""
-        return self._engine.left_over
+        return self._resources.left_over
 
-    @property
+    @_replaceable
     def ranks(self) -> tuple[int, int]:
-        """This loader's rank, and the world size."""
-        if is_stream(self.dataset):
-            return self.dataset.ranks or rank_and_world_size()  # type: ignore[attr-defined]
-        sampler = Sampling.of(self).distributed
-        return rank_and_world_size() if sampler is None else (int(sampler.rank), int(sampler.num_replicas))
+        """The number of this loader's share of the data and the number of shares, or else the rank and world size."""
+        return self._feed.ranks(self._settings())
 
     def explain(self) -> str:
         """Print how the data will be loaded and which promises hold, and return that text."""
-        text = explain(self, self._engine)
+        text = explain(self._feed, self._settings())
         print(text)
         return text
 
     def stats(self) -> Stats:
         """The speed of the running or last epoch, where its time went, and what the bottleneck is."""
-        if (tally := self._engine.tally) is None:
+        if (tally := self._resources.tally) is None:
             raise RuntimeError("There are no figures yet. Iterate over the loader first.")
-        return tally.stats(self, self._engine.planning, slow_paths(self._engine.user_code))
-
-    def _piping(self) -> tuple[str, list[Any]]:
-        if self._engine.piping is None:
-            piping = _pipes.Piping.of(self)
-            self._engine.piping = piping.identity(), piping.stores
-        return self._engine.piping
-
-    def _describe(self) -> dict[str, Any]:
-        """What a state must agree on with the loader that loads it."""
-        if is_stream(self.dataset):
-            stream: Any = self.dataset
-            elastic = stream.plan.elastic and stream.ranks is not None
-            return {"data": stream.identity(), "sampler": None, "ranks": None if elastic else list(self.ranks)}
-        if is_pipe(self.dataset):
-            return {"data": self._piping()[0], "sampler": None, "ranks": list(self.ranks)}
-        if isinstance(self.dataset, stock.IterableDataset):
-            data = digest(type(unwrap_pipe(self.dataset)).__name__)
-            return {"data": data, "sampler": f"batches of {self.batch_size}", "ranks": list(self.ranks)}
-        engine, sampling = self._engine, Sampling.of(self)
-        if engine.identity is None or engine.source is None:
-            source = plan(self.dataset, Planning()) if engine.source is None else engine.source
-            engine.identity = digest(source.identity()), sampling.identity()
-        return {
-            "data": engine.identity[0],
-            "sampler": engine.identity[1],
-            "ranks": None if sampling.elastic else list(self.ranks),
-        }
+        return tally.stats(self._settings(), self._resources.planning, slow_paths(tally.user_code))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""
-        return copy.deepcopy(self._engine.held) or self._state()
+        return copy.deepcopy(self._state_behind) or self._state()
 
     def _state(self) -> dict[str, Any]:
-        state = self._progress.state(self, keeps_datasets=self.num_workers == 0 or self.persistent_workers)
-        sampler_seed = getattr(Sampling.of(self).seeded, "seed", None)
-        return state | {
-            "version": STATE_VERSION,
-            "seed": self.seed,
-            "sampler_seed": sampler_seed,
-            **({"entropy": self.dataset.entropy} if is_stream(self.dataset) else {}),  # type: ignore[attr-defined]
-            **({"caches": [store.seeds for store in self._piping()[1]]} if is_pipe(self.dataset) else {}),
-            **self._describe(),
-        }
+        feed, settings, epochs = self._feed, self._settings(), self._epochs
+        if epochs.current is None and epochs.loaded is None and feed.hooks_need_a_pass(settings):
+            self._early = self._get_iterator()
+        return state.save(feed, settings, epochs)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter` go on from a state, which may come from any number of workers."""
         if not state_dict:
             return
-        check_version(state_dict)
-        self._engine.source = self._engine.piping = self._engine.held = None
-        check_agreement(state_dict, self._describe())
-        self._engine.stop_workers()
-        self._progress = Progress.load(state_dict, self)
-        self.seed = self.seed if state_dict["seed"] is None else state_dict["seed"]
-        if is_stream(self.dataset):
-            self.dataset.entropy = state_dict["entropy"]  # type: ignore[attr-defined]
-        if is_pipe(self.dataset):
-            for store, seeds in zip(self._piping()[1], state_dict["caches"], strict=True):
-                store.keep_for(seeds, store.owner if seeds == store.seeds else None)
-        if state_dict["sampler_seed"] is not None:
-            Sampling.of(self).seeded.seed = state_dict["sampler_seed"]
+        self._early = self._state_behind = None
+        settings = self._settings()
+        self._epochs, seed = state.load(state_dict, self._feed, settings)
+        if seed is not None:
+            self.seed, self._borrowed_seed = seed, seed if settings.given_seed is None else None
 
 
 class StatefulDataLoader(DataLoader[T]):
-    """A `DataLoader` that draws its `seed` once if it is given none, so that a state fixes all later epochs too."""
+    """In place of torchdata's. It draws its `seed` once if it is given none, so that a state fixes later epochs too.
+
+    As there, an epoch ends when the loop over it does. A state saved right after its last batch resumes with no batch.
+    """
+
+    _like_torchdata = True
 
     @functools.wraps(DataLoader.__init__)  # type: ignore[misc]  # Frameworks read the signature.
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.seed is None:
-            self.seed = draw_seed(self.generator)
+        if self.seed is None and self._feed.uses_seed(self._settings()):
+            self.seed = self._borrowed_seed = draw_seed(self.generator)

@@ -14,19 +14,34 @@ import torch.utils.data as stock
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
+from feedline.core.reshuffled import Reshuffled
 from feedline.data.sampler import as_lengths, each, grouped_order, permutation, weighted_order
 from feedline.streams.dealing import Dealing
 
 __all__ = ["DistributedLengthGroupedSampler", "DistributedSampler", "DistributedWeightedSampler"]
 
 
-def whole_order(sampler: Any) -> Indices:
-    """The epoch's order over all ranks, for one of our samplers or torch's."""
+def _order_of(sampler: Any, epoch: int) -> Indices:
     if isinstance(sampler, DistributedWeightedSampler | DistributedLengthGroupedSampler):
-        return sampler.draw(torch.Generator().manual_seed(derive(int(sampler.seed), int(sampler.epoch))))
+        return sampler.draw(torch.Generator().manual_seed(derive(int(sampler.seed), int(epoch))))
     if not sampler.shuffle:
         return np.arange(len(sampler.dataset))
-    return permutation(len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + sampler.epoch))
+    return permutation(len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + epoch))
+
+
+def whole_order(sampler: Any, world: int) -> Indices:
+    """The order over all of `world` ranks, for one of our samplers or torch's."""
+    if not (isinstance(sampler, DistributedSampler) and sampler.reshuffles and sampler.shuffle):
+        return _order_of(sampler, sampler.epoch)
+    if world == 1 or getattr(sampler, "replacement", False):  # No other rank counts on this one's order.
+        return _order_of(sampler, sampler.epoch + sampler.reshuffles)
+    # Whole rounds of the deal change places, so each rank keeps its share.
+    order = _order_of(sampler, sampler.epoch)
+    width = world * (sampler.batch_size if isinstance(sampler, DistributedLengthGroupedSampler) else 1)
+    rounds = order[: len(order) // width * width].reshape(-1, width)
+    seed = derive(int(sampler.seed), int(sampler.epoch), sampler.reshuffles)
+    rounds[:] = rounds[permutation(len(rounds), torch.Generator().manual_seed(seed))]
+    return order
 
 
 def places(sampler: Any, size: int, start: int, rank: int) -> range:
@@ -49,14 +64,14 @@ def share(sampler: Any, order: Indices, start: int = 0) -> Indices:
     return order.take(np.arange(mine.start, mine.stop, mine.step), mode="wrap")
 
 
-class DistributedSampler(stock.DistributedSampler[int]):
-    """As torch's. In our loader it moves on to the next epoch by itself, and resumes on any number of ranks.
+class DistributedSampler(stock.DistributedSampler[int], Reshuffled):
+    """As torch's. In our loader it resumes on any number of ranks, and each pass has a new order.
+
+    `set_epoch` deals the samples to the ranks anew. Without it, each rank reshuffles its own share.
 
     With `pad=False` no sample is repeated to even out the ranks, which is what evaluation needs. Some ranks may then
     take one step fewer, so the loop must not wait for the others at each step.
     """
-
-    moves_on = True
 
     def __init__(
         self,
@@ -77,11 +92,11 @@ class DistributedSampler(stock.DistributedSampler[int]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "epoch":  # Here, since a subclass's `set_epoch` need not call ours.
-            self._moved = None  # See `_progress._Moved`.
+            self.note_epoch_set()
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[int]:
-        order = whole_order(self)
+        order = whole_order(self, self.num_replicas)
         padded = order if self.total_size <= len(order) else np.resize(order, self.total_size)
         return each(padded[self.rank : self.total_size : self.num_replicas])
 
@@ -135,6 +150,7 @@ class DealtSampler(stock.Sampler[int]):
 
     def __init__(self, sampler: Any, dealing: Dealing) -> None:
         self.sampler, self.dealing, self.dealt_from = sampler, dealing, [sampler]
+        self.rank, self.num_replicas = dealing.rank, dealing.world
         dealing.note(len(sampler))
 
     @property

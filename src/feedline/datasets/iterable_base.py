@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -51,8 +51,6 @@ class IterableColumn:
 
 
 class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
-    moves_on = True  # Our loader advances the epoch.
-
     def __init__(
         self, plan: Plan, info: DatasetInfo | None = None, split: str | None = None, format: Format | None = None
     ) -> None:
@@ -65,7 +63,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._epoch = 0
         self._shared_epoch = SharedEpoch()
         self._loaded: dict[str, Any] | None = None
-        self._running: dict[str, Any] | None = None
+        self._running: Callable[[], dict[str, Any]] | None = None
 
     def with_plan(self, plan: Plan) -> Self:
         if self._loaded is not None and plan is not self.plan:
@@ -144,7 +142,6 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Shuffles differ from epoch to epoch. Our loader moves it on by itself."""
         self._epoch, self._shared_epoch = epoch, self._shared_epoch.told(int(epoch))
-        self._moved = None  # Our loader's note that it has set the epoch itself.
         self.note_epoch_set()
 
     def context(self, key: int, common: int, **more: Any) -> Context:
@@ -175,8 +172,8 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._check_place(state)  # It may have been loaded before the workers started.
         return state
 
-    def follow(self, running: dict[str, Any]) -> None:
-        """Let `state_dict` give this iteration's epoch, key, common, cuts, position and rows."""
+    def follow(self, running: Callable[[], dict[str, Any]]) -> None:
+        """Let `state_dict` ask for this iteration's epoch, key, common, cuts, position and rows."""
         self._running = running
 
     def _check_place(self, state: Mapping[str, Any]) -> None:
@@ -199,7 +196,8 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
             info = torch.utils.data.get_worker_info()
             common = key if info is None else info.seed - info.id
             state = {"epoch": int(self.epoch), "key": key, "common": common, "cuts": [], "position": None, "rows": 0}
-        self._running = running = {name: state[name] for name in ("epoch", "key", "common", "cuts", "position", "rows")}
+        running = {name: state[name] for name in ("epoch", "key", "common", "cuts", "position", "rows")}
+        self.follow(running.copy)
         context = self.context(running["key"], running["common"], cuts=tuple(running["cuts"]))
         return Reader(plan, context, running["position"]), running
 
@@ -240,7 +238,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
-        running = self._loaded or self._running or {"epoch": int(self.epoch), "key": None}
+        running = self._loaded or (self._running and self._running()) or {"epoch": int(self.epoch), "key": None}
         return copy.deepcopy(running) | {
             "version": STATE_VERSION,
             "data": self.identity(),

@@ -16,12 +16,12 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from accelerate.utils import broadcast_object_list
 
 from feedline.core.keys import draw_seed
+from feedline.core.reshuffled import Reshuffled
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data import DataLoader, DistributedSampler
-from feedline.data._engine import is_pipe, is_stream
-from feedline.data._hosts import hosted
-from feedline.data._progress import epoch_holders
-from feedline.data._sampling import Sampling, iterates_as
+from feedline.data._feeds import is_pipe, is_stream
+from feedline.data._feeds.indexed.sampling import Sampling, iterates_as
+from feedline.data._loader.hosts import hosted
 from feedline.data.distributed import DealtSampler
 from feedline.streams.dealing import Dealing
 
@@ -53,10 +53,10 @@ class PreparedLoader(DataLoader[Any]):
         return self.sampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._progress.loaded is None or self._progress.loaded["pass"] is None:
-            for holder in epoch_holders(self):  # As accelerate does. Ours move on by themselves.
-                if not getattr(holder, "moves_on", False):
-                    holder.set_epoch(self._progress.epoch)
+        if self._epochs.loaded is None or self._epochs.loaded["pass"] is None:
+            for holder in self._holders():  # As accelerate does. Ours move on by themselves.
+                if not isinstance(holder, Reshuffled):
+                    holder.set_epoch(self._epochs.coming)
         self.end_of_dataloader, skipped, self.skip_batches = False, self.skip_batches, 0
         self.gradient_state._add_dataloader(self)
         try:
@@ -65,7 +65,7 @@ class PreparedLoader(DataLoader[Any]):
             self.gradient_state._remove_dataloader(self)
 
     def _batches(self) -> Iterator[Any]:
-        batches = self._begin()
+        batches = self._get_iterator()
         if batches.knows_its_end:
             for batch in batches:
                 self.end_of_dataloader = batches.finished

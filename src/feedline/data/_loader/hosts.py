@@ -19,7 +19,7 @@ def hosted(loader: Any, batches: Iterator[Any], reads_ahead: bool) -> Iterator[A
     while True:
         before = loader._state() if reads_ahead else None
         batch = next(batches, batches)
-        loader._engine.held = None if batch is batches else before
+        loader._state_behind = None if batch is batches else before
         if batch is batches:
             return
         yield batch
@@ -36,7 +36,7 @@ def under_lightning(loader: Any, begin: Callable[[], Iterator[Any]]) -> Iterator
 
     def batches() -> Iterator[Any]:
         # Lightning loads no state from a checkpoint at an epoch's end, and may cut an epoch short.
-        if loader._progress.loaded is None and loader._progress.epoch < epochs.current.processed:
+        if loader._epochs.loaded is None and loader._epochs.coming < epochs.current.processed:
             loader._choose_epoch(epochs.current.processed)
         yield from hosted(loader, begin(), fetcher.length is None and hasattr(fetcher, "prefetch_batches"))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from feedline.core.host import cores_here
 from feedline.core.timing import Stages
+from feedline.data._loader.passes import Delivered
+from feedline.data._loader.settings import Settings
 from feedline.execution.prefetch import Times
 
 _NEGLIGIBLE = 0.05  # The share of its time that training may wait without the loader being blamed.
@@ -71,15 +72,16 @@ class Tally:
         self._began, self._ended = perf_counter(), 0.0
         self._planning, self._counted = planning, _counters(planning)
         self.first = 0.0
+        self.user_code: tuple[str, ...] = ()
         self.waited = 0.0  # For batches that the training thread makes itself.
         self.workers = Times()
         self.shares: Any = Counter()  # The stages of some batches, which stand for all.
         self.stages = Stages()  # Those that are always timed, on the training thread.
-        self._counts: Callable[[], tuple[int, int]] = lambda: (0, 0)  # Gives the batches and the samples so far.
-        self._before = 0, 0
+        self._delivered = Delivered()
+        self._start = self._delivered.position
 
-    def begun(self, counts: Callable[[], tuple[int, int]]) -> None:
-        self._counts, self._before = counts, counts()
+    def begun(self, delivered: Delivered) -> None:
+        self._delivered, self._start = delivered, delivered.position
         self.stages.here = self.stages.seconds["starting"] = self.spent()
 
     def spent(self) -> float:
@@ -105,9 +107,10 @@ class Tally:
         hits_before, misses_before = self._counted if planning is self._planning else (0, 0)
         return hits - hits_before, misses - misses_before
 
-    def stats(self, loader: Any, planning: Any, slow_paths: list[str]) -> Stats:
+    def stats(self, settings: Settings, planning: Any, slow_paths: list[str]) -> Stats:
         seconds, stages = self.spent(), self._stages()
-        batches, samples = (now - before for now, before in zip(self._counts(), self._before, strict=True))
+        now = self._delivered.position
+        batches, samples = now.batches - self._start.batches, now.samples - self._start.samples
         hits, misses = self._hits_and_misses(planning)
         waited = self.waited + self.stages.here + (0 if self._workers_in_stages else self.workers.waited)
         share = min(waited / seconds, 1)
@@ -115,9 +118,9 @@ class Tally:
             verdict = "The training step is the bottleneck: the loader keeps up."
         elif self.first > waited / 2 and batches > 1:
             verdict = "Most of the wait was for the first batch."
-            if slow_paths and loader.num_workers and not loader.persistent_workers:
+            if slow_paths and settings.num_workers and not settings.persistent_workers:
                 verdict += " persistent_workers=True saves starting the workers in each epoch."
         else:
-            advice = _advice(loader.num_workers, slow_paths, bool(misses and planning.arena and planning.arena.full))
+            advice = _advice(settings.num_workers, slow_paths, bool(misses and planning.arena and planning.arena.full))
             verdict = f"The loader is the bottleneck, and most of all {next(iter(stages), 'reading')}. {advice}"
         return Stats(samples, batches, seconds, samples / seconds, self.first, share, stages, hits, misses, verdict)

@@ -5,6 +5,7 @@ A dataset of ours plans itself, through `__plan__`. torch's and torchvision's cl
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch.utils.data as stock
 
 from feedline.core.indexed import Indexed, Planning, as_indices, behaves_as
 from feedline.core.stacking import fields_of
-from feedline.data._sources import Called, Joined, Listed, Picked, Rowwise, Zipped
+from feedline.data._feeds.indexed.sources import Called, Joined, Listed, Picked, Rowwise, Zipped
 from feedline.data.dataset import ConcatDataset, TensorDataset
 
 _PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
@@ -33,13 +34,32 @@ def _plain_bytes(sample: Any) -> int | None:
 
 
 def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | None:
-    source, listed = plan(subset.dataset, planning), subset.indices
+    source, listed = plan(_watched(subset, "dataset", planning), planning), _watched(subset, "indices", planning)
     indices = planning.keep(listed, lambda: as_indices(listed)) if type(listed) in (list, range) else as_indices(listed)
     # User code must get the kind of index that it would get from torch, such as a tensor.
     if indices is None or (isinstance(source, Called) and type(listed[0]) is not int):
         return None
     by_name = type(listed[0]) is not int and getattr(source, "known_as", None) is not None
-    return Picked(source, indices, Called(subset) if by_name else None)
+    picked = Picked(source, indices, Called(subset) if by_name else None)
+    picked.listed = listed if planning.live and type(listed) is list else None
+    return picked
+
+
+def _plan_rows(data: Any, planning: Planning) -> Indexed:
+    if isinstance(data, torch.Tensor):  # Assigning to its `data` moves it to other memory.
+        address = data.data_ptr()
+        planning.watch(lambda: data.data_ptr() == address)
+    return Rowwise(data, planning.destination)
+
+
+def _watched(dataset: Any, name: str, planning: Planning) -> Any:
+    """An attribute that the plan copies. A subset's list is too long to compare, so `Picked` reads it as it goes."""
+    value = getattr(dataset, name)
+    planning.watch(lambda: getattr(dataset, name) is value)
+    if name != "indices" and type(value) is list:
+        items = list(value)
+        planning.watch(lambda: len(value) == len(items) and all(map(operator.is_, value, items)))
+    return value
 
 
 def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
@@ -48,16 +68,18 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if type(dataset) in (list, tuple, range) and dataset and (size := _plain_bytes(dataset[0])) is not None:
         return Listed(dataset, planning.collated, size)
     if _is_dense(dataset):
-        return Rowwise(dataset, planning.destination)
+        return _plan_rows(dataset, planning)
     if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
-        dense = dataset.tensors and all(map(_is_dense, dataset.tensors))
-        return Zipped([Rowwise(tensor, planning.destination) for tensor in dataset.tensors]) if dense else None
+        tensors = _watched(dataset, "tensors", planning)
+        dense = tensors and all(map(_is_dense, tensors))
+        return Zipped([_plan_rows(tensor, planning) for tensor in tensors]) if dense else None
     if behaves_as(dataset, stock.Subset):
         return _plan_subset(dataset, planning)
     if behaves_as(dataset, ConcatDataset) or behaves_as(dataset, stock.ConcatDataset):
-        return Joined([plan(part, planning) for part in dataset.datasets], dataset.cumulative_sizes)
+        parts = _watched(dataset, "datasets", planning)
+        return Joined([plan(part, planning) for part in parts], _watched(dataset, "cumulative_sizes", planning))
     if behaves_as(dataset, stock.StackDataset):
-        parts = dataset.datasets
+        parts = _watched(dataset, "datasets", planning)
         if isinstance(parts, dict):
             return Zipped([plan(part, planning) for part in parts.values()], list(parts))
         return Zipped([plan(part, planning) for part in parts])

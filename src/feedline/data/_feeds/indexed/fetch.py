@@ -1,37 +1,32 @@
-"""Making batches, wherever that happens: inline, on a thread or in a worker process."""
+"""Making a batch from its indices, wherever that happens: inline, on a thread or in a worker process."""
 
 from __future__ import annotations
 
-import copy
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.utils.data as stock
 
 from feedline.core import buffers, generators, timing
 from feedline.core.batch import Batch, merge
 from feedline.core.collate import default_collate
 from feedline.core.destination import Untoned
 from feedline.core.errors import describe, locate
+from feedline.core.held_generators import HeldState, LibraryGenerators
 from feedline.core.indexed import Indexed, Planning, as_indices
 from feedline.core.keys import RandomKey
-from feedline.core.torch_private import WorkerInfo, set_worker_info
-from feedline.data._hooks import has_hooks, load_into
-from feedline.data._plan import plan
-from feedline.data._sources import Called
-from feedline.data.padding import PadCollate
+from feedline.data._feeds.hooks import has_hooks, load_into, state_from
+from feedline.data._feeds.indexed.planner import plan
+from feedline.data._feeds.indexed.sources import Called
+from feedline.data._loader.workers import WorkerSetup, collate_batch
 from feedline.execution.device import SideStream
-from feedline.execution.executor import Outcome
+from feedline.execution.executor import Outcome, WorkerDiedError
 
-Place = Literal["inline", "threads", "processes"]
-# Indices, the pass's key, the position of the first sample, and a state for the dataset to load first.
-Job = tuple[Any, int, int, Any]
 _NEIGHBOURS = 100  # Samples to try for the shape of a batch that has none left.
 _TIMED_SECONDS, _MOST_UNTIMED = 0.002, 255  # Of quick batches, about one in this long is timed for `stats`.
+_NOT_THE_SAMPLES_FAULT = (MemoryError, torch.OutOfMemoryError)
 
 
 @dataclass(frozen=True)
@@ -42,54 +37,32 @@ class Skipped:
     error: str
 
 
-def seed_as_torch_does(base_seed: int, lane: int) -> None:
-    random.seed(base_seed + lane)
-    torch.default_generator.manual_seed(base_seed + lane)
-    np.random.seed(np.random.SeedSequence([lane, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4))
+class CopyState(NamedTuple):
+    """What one worker's copy of the dataset has become, so that another copy can go on from there."""
+
+    hooks: Any = None  # What its `state_dict` gave.
+    failure: str | None = None  # Or how that failed, which matters only once somebody needs the state.
+    holds: bool = False  # Whether it holds generators or iterators.
+    held: list[Any] | None = None  # Their states, if those can be saved.
+
+    @classmethod
+    def of(cls, dataset: Any) -> CopyState:
+        try:
+            return cls(state_from(dataset))
+        except Exception as error:
+            return cls(failure=describe(error))
 
 
-def is_default(collate_fn: Any) -> bool:
-    return collate_fn is default_collate or collate_fn is stock.default_collate
+class Report(NamedTuple):
+    """What comes back beside a batch."""
+
+    skipped: Sequence[Skipped] = ()
+    copy: CopyState | None = None
+    stages: dict[str | None, float] | None = None
 
 
-def collate_batch(collate_fn: Any, batch: Batch) -> Any:
-    if collate_fn is default_collate:
-        return batch.collate()
-    return collate_fn.from_columns(batch) if type(collate_fn) is PadCollate else collate_fn(batch.rows())
-
-
-@dataclass
-class Fetcher:
-    """What both kinds of dataset need in a worker."""
-
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    place: Place
-    pool: buffers.BufferPool | None  # A worker process has its own.
-    worker_seed: int
-    worker_init_fn: Callable[[int], None] | None
-
-    def __post_init__(self) -> None:
-        self.collate_fn = default_collate if is_default(self.collate_fn) else self.collate_fn
-
-    def describe_worker(self, **fields: Any) -> WorkerInfo:
-        return WorkerInfo(**fields)
-
-    def start(self, lane: int, lanes: int) -> None:
-        if self.place == "processes":
-            seed_as_torch_does(self.worker_seed, lane)
-            seed = self.worker_seed + lane
-            set_worker_info(self.describe_worker(id=lane, num_workers=lanes, seed=seed, dataset=self.dataset))
-        else:
-            buffers.current_pool.set(self.pool)
-        if self.worker_init_fn is not None:
-            try:
-                self.worker_init_fn(lane)
-            except Exception as error:
-                raise locate(error, f"in the worker_init_fn of worker {lane}")
-
-    def finish(self) -> None:
-        pass
+# Indices, the pass's key, the position of the first sample, and a state for the dataset to take first.
+Job = tuple[Any, int, int, CopyState | None]
 
 
 def _emptied(batch: Any) -> Any:
@@ -104,7 +77,9 @@ def _emptied(batch: Any) -> Any:
 
 
 @dataclass
-class MapFetcher(Fetcher):
+class Fetcher:
+    setup: WorkerSetup
+    collate_fn: Callable[[Any], Any]
     source: Indexed
     planning: Planning
     batched: bool
@@ -113,18 +88,23 @@ class MapFetcher(Fetcher):
     user_code: bool
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self._reports_state = self.place != "inline" and has_hooks(self.dataset)
-        self._seeds = self.user_code and self.place != "threads"
+        self._asks_hook = self.setup.place != "inline" and has_hooks(self.setup.dataset)
+        self._seeds = self.user_code and self.setup.place != "threads"
         self._untimed = 0  # Batches to make before the next is timed.
+        self._library: LibraryGenerators | None = None
+        self._held: HeldState | None = None
 
-    def start(self, lane: int, lanes: int) -> None:
-        super().start(lane, lanes)
-        if self.worker_init_fn is not None and self.place == "processes":  # It may have changed the dataset.
-            self.source = plan(self.dataset, self.planning.restart())
+    def start(self, worker: int, workers: int) -> None:
+        self.setup.start(worker, workers)
+        self.setup.call_init_fn(worker)
+        if self.setup.init_fn is not None and self.setup.place == "processes":  # It may have changed the dataset.
+            self.source = plan(self.setup.dataset, self.planning.restart())
+
+    def finish(self) -> None:
+        pass
 
     def fetch_inline(self, job: Job) -> Outcome:
-        token = buffers.current_pool.set(self.pool)
+        token = buffers.current_pool.set(self.setup.pool)
         callers = generators.take() if self._seeds else None
         try:
             return self.fetch(job)
@@ -133,23 +113,19 @@ class MapFetcher(Fetcher):
             if callers is not None:
                 generators.restore(callers)
 
-    def run_inline(self, jobs: Sequence[Job]) -> list[Outcome]:
-        if self.user_code:
-            return list(map(self.fetch_inline, jobs))
-        token = buffers.current_pool.set(self.pool)
-        try:
-            return list(self.run(jobs))
-        finally:
-            buffers.current_pool.reset(token)
-
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        inline = self.setup.place == "inline"
         if len(jobs) > 1 and not self.user_code:
+            token = buffers.current_pool.set(self.setup.pool) if inline else None
             try:
                 outcomes = timing.timed(stages := timing.Stages(), "gathering", self._fetch_together, jobs)
-                return iter([outcomes[0]._replace(report=((), None, dict(stages.seconds))), *outcomes[1:]])
+                return iter([outcomes[0]._replace(report=Report(stages=dict(stages.seconds))), *outcomes[1:]])
             except Exception:  # One by one, the error comes with its own batch.
                 pass
-        return map(self.fetch, jobs)
+            finally:
+                if token is not None:
+                    buffers.current_pool.reset(token)
+        return map(self.fetch_inline if inline else self.fetch, jobs)
 
     def _fetch_together(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Small batches in one `take`. Keys go by position, so the results are the same."""
@@ -165,49 +141,73 @@ class MapFetcher(Fetcher):
         rest = "the dataset's code" if self.user_code else "gathering"
         outcome = timing.timed(stages := timing.Stages(), rest, self.fetch, job)
         self._untimed = min(int(_TIMED_SECONDS / (stages.here or 1)), _MOST_UNTIMED)
-        report = *(outcome.report or ((), None))[:2], dict(stages.seconds)
-        return outcome if outcome.error else outcome._replace(report=report)
+        return outcome._replace(report=(outcome.report or Report())._replace(stages=dict(stages.seconds)))
 
     def fetch(self, job: Job) -> Outcome:
         if self._untimed <= 0:
             return self._fetch_timed(job)
         self._untimed -= 1
-        indices, seed, position, state = job
-        skipped: Sequence[Skipped] = ()
+        indices, seed, position, copy = job
         try:
-            if state is not None:
-                load_into(self.dataset, state)
-            if self._seeds:
-                generators.seed(seed, position)
-            try:
-                samples = self._take(indices, seed, position)
-            except Exception:
-                if not self.skips:
-                    raise
-                samples, skipped = self._take_good(indices, seed, position)
-            value = (
-                timing.stage("collating", self._collate, samples)
-                if len(skipped) < (len(indices) if self.batched else 1) or not skipped
-                else samples
-            )
-            state = copy.deepcopy(self.dataset.state_dict()) if self._reports_state else None
+            if copy is not None:
+                self._become(copy)
+            if self._seeds and self._library is None:
+                self._library = LibraryGenerators(self.setup.dataset, self.collate_fn)
+            if self._library is not None and self._library.generators:
+                with self._library.seeded(seed, position):
+                    value, skipped = self._make(indices, seed, position)
+            else:
+                value, skipped = self._make(indices, seed, position)
         except Exception as error:
-            return Outcome(error=locate(error, "in the collate_fn") if isinstance(error, StopIteration) else error)
-        return Outcome(value, None, (skipped, state) if skipped or state is not None else None)
+            located = locate(error, "in the collate_fn") if isinstance(error, StopIteration) else error
+            return Outcome(None, located, Report(copy=self._copy_state()))
+        copy = None if self.setup.place == "inline" else self._copy_state()
+        return Outcome(value, None, Report(skipped, copy) if skipped or copy is not None else None)
+
+    def _make(self, indices: Any, seed: int, position: int) -> tuple[Any, Sequence[Skipped]]:
+        skipped: Sequence[Skipped] = ()
+        if self._seeds:
+            generators.seed(seed, position)
+        try:
+            samples = self._take(indices, seed, position)
+        except Exception as error:
+            if not self.skips or isinstance(error, _NOT_THE_SAMPLES_FAULT):
+                raise
+            samples, skipped = self._take_good(indices, seed, position)
+            if len(skipped) == (len(indices) if self.batched else 1):
+                return samples, skipped
+        return timing.stage("collating", self._collate, samples), skipped
+
+    def _copy_state(self) -> CopyState | None:
+        if self._held is None and self.user_code and self.setup.place == "processes":
+            self._held = HeldState(self.setup.dataset, self.collate_fn)  # Some are made only for the first batch.
+        copy = CopyState.of(self.setup.dataset) if self._asks_hook else None
+        return (copy or CopyState())._replace(holds=True, held=self._held.save()) if self._held else copy
+
+    def _become(self, copy: CopyState) -> None:
+        dataset = self.setup.dataset
+        if copy.hooks is not None:
+            load_into(dataset, copy.hooks)
+        restored = copy.holds and HeldState(dataset, self.collate_fn).restore(copy.held)
+        if copy.failure is not None or (copy.holds and not restored and copy.hooks is None):
+            raise WorkerDiedError(
+                f"A worker was lost, and its copy of {type(dataset).__name__} had a generator, an iterator or a state "
+                "that a new worker would start over. Give the dataset `state_dict` and `load_state_dict`."
+            )
 
     def _take(self, indices: Any, seed: int, position: int) -> Any:
         """A `Batch`, or what user code has returned."""
         if not self.batched:
             try:
-                return self.dataset[indices]
+                return self.setup.dataset[indices]
             except Exception as error:
-                raise locate(error, f"in sample {indices} of {type(self.dataset).__name__}")
+                raise locate(error, f"in sample {indices} of {type(self.setup.dataset).__name__}")
         if isinstance(self.source, Called):
             return self.source.call(indices.tolist() if self.drawn and type(indices) is np.ndarray else indices)
         ready = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1 and len(indices)
         array = indices if ready else as_indices(indices)
         if array is None:
-            return Called(self.dataset).call(indices)
+            return Called(self.setup.dataset).call(indices)
         return self.source.take(array, RandomKey(seed, range(position, position + len(array))))
 
     def _collate(self, samples: Any) -> Any:
@@ -222,6 +222,8 @@ class MapFetcher(Fetcher):
             one = indices[number : number + 1] if self.batched else indices
             try:
                 good.append(self._take(one, seed, position + number))
+            except _NOT_THE_SAMPLES_FAULT:
+                raise
             except Exception as error:
                 index = one[0] if self.batched else one
                 index = index.item() if isinstance(index, np.generic | torch.Tensor) else index
@@ -252,7 +254,7 @@ class MapFetcher(Fetcher):
 
 
 @dataclass
-class DeviceFetcher(MapFetcher):
+class DeviceFetcher(Fetcher):
     """For a plan that makes its batches on the device."""
 
     stream: SideStream

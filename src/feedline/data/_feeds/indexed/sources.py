@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,19 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.core.stacking import has_large_arrays, stack
-from feedline.data.dataset import batch_getter, split_among
 
 _PROBES = 64  # Rows of a tensor that go into its identity.
 
 
 def _all_traits(sources: Sequence[Indexed]) -> Traits:
     return functools.reduce(operator.add, (source.traits() for source in sources))
+
+
+def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
+    """Its `__getitems__`, unless a wrapper's `__getattr__` has found one of ours, which would bypass the wrapper."""
+    many = getattr(dataset, "__getitems__", None)
+    owner = getattr(many, "__self__", dataset)
+    return None if owner is not dataset and hasattr(type(owner), "__plan__") else many
 
 
 class Called:
@@ -46,7 +53,7 @@ class Called:
     def call(self, indices: Sequence[Any]) -> Any:
         """`indices` are whatever the sampler made. The result is a `Batch`, or what `__getitems__` returns."""
         dataset, index = self.dataset, None
-        many = None if self.singly else batch_getter(dataset)
+        many = None if self.singly else _batch_getter(dataset)
         try:
             if many:
                 return many(indices)
@@ -143,12 +150,15 @@ class Picked:
 
     def __init__(self, source: Indexed, indices: Indices, known_as: Called | None = None) -> None:
         self.source, self.indices, self.known_as = source, indices, known_as
+        self.listed: list[int] | None = None  # The user's own list, where an edit must show in the next batch.
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
-        return self.source.take(self.indices.take(indices), key)
+        if self.listed is None:
+            return self.source.take(self.indices.take(indices), key)
+        return self.source.take(np.array([self.listed[index] for index in indices.tolist()], np.int64), key)
 
     def traits(self) -> Traits:
         return self.source.traits()
@@ -168,6 +178,17 @@ def _ask_singly(source: Indexed) -> None:
             _ask_singly(field)
 
 
+def _split_among(edges: np.ndarray, indices: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """For each part that `indices` touch: its number, their places among `indices`, and their indices inside it."""
+    indices = in_range(indices, int(edges[-1]))
+    parts = edges.searchsorted(indices, "right") - 1
+    order = parts.argsort(kind="stable")
+    parts = parts[order]
+    inner = indices[order] - edges[parts]
+    cuts = [0, *(np.flatnonzero(parts[1:] != parts[:-1]) + 1).tolist(), len(parts)]
+    return [(int(parts[a]), order[a:b], inner[a:b]) for a, b in itertools.pairwise(cuts)]
+
+
 class Joined:
     """Sources end to end."""
 
@@ -184,7 +205,7 @@ class Joined:
         if len(indices) == 1 and 0 <= (index := indices.item()) < self._edges[-1]:
             part = bisect.bisect_right(self._edges, index) - 1
             return self.sources[part].take(indices - self._edges[part], key)
-        shares = split_among(self.edges, indices)
+        shares = _split_among(self.edges, indices)
         parts = [self.sources[part].take(inner, key.select(places)) for part, places, inner in shares]
         return merge(parts, [places for _, places, _ in shares])
 

@@ -14,9 +14,10 @@ from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.data import distributed
 from feedline.data import sampler as ours
-from feedline.data._hooks import has_hooks
+from feedline.data._feeds.hooks import has_hooks
+from feedline.data._loader.settings import Settings
 
-Draw = Callable[[Any, torch.Generator | None], Indices | range]
+_BLOCK = 1 << 16
 _MOST_DRAWS = 1 << 27  # A RandomSampler with more than this is meant to be endless, and is iterated.
 
 
@@ -27,19 +28,46 @@ def iterates_as(sampler: Any, *kinds: type) -> bool:
     )
 
 
-def _random(sampler: Any, generator: torch.Generator | None) -> Indices:
+class LongDraw:
+    """A random order that is longer than its dataset, or has repeats. It is drawn as its slices are read, in turn."""
+
+    def __init__(self, count: int, draw_block: Callable[[], Indices]) -> None:
+        self._count, self._draw_block = count, draw_block
+        self._start, self._block = 0, np.empty(0, np.int64)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> Indices:
+        start, stop, _ = span.indices(self._count)
+        parts = [self._block[start - self._start : stop - self._start]]
+        while (end := self._start + len(self._block)) < stop:
+            self._start, self._block = end, self._draw_block()
+            if start < end + len(self._block):
+                parts.append(self._block[max(start - end, 0) : stop - end])
+        return np.concatenate(parts)
+
+
+WholeOrder = Indices | range | LongDraw
+# From a sampler, the generator that it is to use, and the number of ranks that began the pass.
+Draw = Callable[[Any, torch.Generator | None, int], WholeOrder]
+
+
+def _random(sampler: Any, generator: torch.Generator | None, world: int) -> WholeOrder:
     size, count = len(sampler.data_source), sampler.num_samples
     if sampler.replacement:
-        return torch.randint(size, (count,), generator=generator, device="cpu").numpy()
-    rounds = [ours.permutation(size, generator) for _ in range(-(-count // size))]
-    return (rounds[0] if len(rounds) == 1 else np.concatenate(rounds))[:count]
+        block = (min(count, _BLOCK),)
+        return LongDraw(count, lambda: torch.randint(size, block, generator=generator, device="cpu").numpy())
+    if count > size > 0:
+        return LongDraw(count, lambda: ours.permutation(size, generator))
+    return ours.permutation(size, generator)[:count]
 
 
 def _known_draw(sampler: Any) -> Draw | None:
     if type(sampler) is distributed.DealtSampler and (inner := _known_draw(sampler.sampler)) is not None:
-        return lambda dealt, generator: dealt.share(inner(dealt.sampler, generator))
+        return lambda dealt, generator, _: dealt.share(inner(dealt.sampler, generator, 1)[:])
     if iterates_as(sampler, stock.SequentialSampler):
-        return lambda sampler, _: range(len(sampler.data_source))
+        return lambda sampler, *_: range(len(sampler.data_source))
     if iterates_as(sampler, stock.RandomSampler, ours.RandomSampler):
         # With the user's generator, any other kind draws from it all through the epoch.
         one_draw = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
@@ -47,15 +75,15 @@ def _known_draw(sampler: Any) -> Draw | None:
     if iterates_as(sampler, stock.SubsetRandomSampler, ours.SubsetRandomSampler):
         if len(sampler.indices) == 0 or not isinstance(sampler.indices[0], int | np.integer):
             return None
-        return lambda s, generator: np.asarray(s.indices, np.int64)[ours.permutation(len(s.indices), generator)]
+        return lambda s, generator, _: np.asarray(s.indices, np.int64)[ours.permutation(len(s.indices), generator)]
     if iterates_as(sampler, stock.WeightedRandomSampler, ours.WeightedRandomSampler):
-        return lambda s, generator: ours.weighted_order(s.weights, s.num_samples, s.replacement, generator)
+        return lambda s, generator, _: ours.weighted_order(s.weights, s.num_samples, s.replacement, generator)
     if iterates_as(sampler, ours.LengthGroupedSampler):
-        return lambda s, generator: ours.grouped_order(s.lengths, s.batch_size, generator)
+        return lambda s, generator, _: ours.grouped_order(s.lengths, s.batch_size, generator)
     if iterates_as(sampler, stock.DistributedSampler, distributed.DistributedSampler) and distributed.has_usual_size(
         sampler
     ):
-        return lambda sampler, _: distributed.whole_order(sampler)
+        return lambda sampler, _, world: distributed.whole_order(sampler, world)
     return None
 
 
@@ -65,13 +93,18 @@ class Sampling:
     batch_size: int | None  # None: each item of the sampler is one job as it is.
     drop_last: bool
     batched: bool  # Whether a job is a list of indices.
+    batcher: Any = None  # torch's `BatchSampler`, where we do its work.
 
     @classmethod
-    def of(cls, loader: Any) -> Sampling:
-        batches = loader.batch_sampler
+    def of(cls, settings: Settings | stock.DataLoader[Any]) -> Sampling:
+        batches: Any = settings.batch_sampler
         if iterates_as(batches, stock.BatchSampler):
-            return cls(batches.sampler, batches.batch_size, batches.drop_last, True)
-        return cls(loader.sampler if batches is None else batches, None, False, batches is not None)
+            return cls(batches.sampler, batches.batch_size, batches.drop_last, True, batches)
+        return cls(settings.sampler if batches is None else batches, None, False, batches is not None)
+
+    def next_size(self) -> int:
+        """The size of the coming batch. Unless it drops the last one, torch's `BatchSampler` reads that each time."""
+        return (self.batch_size or 1) if self.batcher is None or self.drop_last else self.batcher.batch_size
 
     @property
     def draw(self) -> Draw | None:
@@ -88,6 +121,16 @@ class Sampling:
         dealt = type(self.sampler) is distributed.DealtSampler  # Its own is one order for all ranks.
         found = () if dealt else (self.sampler, getattr(self.sampler, "sampler", None))
         return next((sampler for sampler in found if isinstance(sampler, stock.DistributedSampler)), None)
+
+    @property
+    def split(self) -> tuple[int, int] | None:
+        """The number of this rank's share and the number of shares, where a sampler says."""
+        for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+            for names in (("rank", "num_replicas"), ("process_index", "num_processes")):
+                rank, world = (getattr(sampler, name, None) for name in names)
+                if isinstance(rank, int | np.integer) and isinstance(world, int | np.integer):
+                    return int(rank), int(world)
+        return None
 
     @property
     def seeded(self) -> Any:

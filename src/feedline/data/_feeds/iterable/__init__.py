@@ -1,0 +1,1 @@
+"""A user's `IterableDataset`, which runs as written."""

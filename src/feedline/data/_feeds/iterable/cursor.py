@@ -1,0 +1,57 @@
+"""Where one copy of a user's iterable dataset is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from feedline.core.generators import Snapshot
+from feedline.data._feeds.hooks import has_hooks
+from feedline.data._loader.passes import State
+
+
+class HookStates(NamedTuple):
+    """What the hooks of the dataset and of its iterator gave after so many batches."""
+
+    batches: int = 0
+    dataset: Any = None
+    iterator: Any = None
+    generators: Snapshot | None = None  # The global ones at that moment.
+    ran_out: bool = False
+
+    def to_json(self) -> State:
+        return self._asdict() | {"generators": self.generators and self.generators.to_json()}
+
+    @classmethod
+    def from_json(cls, saved: State) -> HookStates:
+        drawn = saved.get("generators")
+        return cls(**saved)._replace(generators=Snapshot.from_json(drawn) if drawn else None)
+
+
+class CopyCursor(NamedTuple):
+    """To get here, load the `snapshot` if there is one, and replay from there up to `batches`."""
+
+    batches: int = 0
+    done: bool = False
+    first: str | None = None  # The digest of its first batch.
+    snapshot: HookStates | None = None
+    sharded: bool = False  # Whether the dataset may know which worker it is in.
+    short: int = 0  # The samples that its last batch lacked.
+
+    def to_json(self) -> State:
+        return self._asdict() | {"snapshot": self.snapshot and self.snapshot.to_json()}
+
+    @classmethod
+    def from_json(cls, saved: State) -> CopyCursor:
+        return cls(**saved)._replace(snapshot=saved["snapshot"] and HookStates.from_json(saved["snapshot"]))
+
+
+def carried_over(dataset: object, cursors: Sequence[CopyCursor]) -> State:
+    """The states in which a finished pass leaves the copies of the dataset for the next."""
+    snapshots = [cursor.snapshot for cursor in cursors if cursor.snapshot is not None and has_hooks(dataset)]
+    # One that is its own iterator can take its state only after `__iter__`, so it is then opened once more.
+    carried = [
+        HookStates(iterator=each.iterator, ran_out=True) if each.dataset is None else HookStates(dataset=each.dataset)
+        for each in snapshots
+    ]
+    return {"snapshots": [snapshot.to_json() for snapshot in carried]}

@@ -1,0 +1,148 @@
+"""One pass over a stream or a pipe of ours.
+
+The parent reads it and keeps its order. Only pure jobs go to the workers: user code on some rows, and making rows into
+a batch. So one file keeps them all busy, and their number changes nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch.distributed as dist
+
+from feedline.core.quorum import Quorum
+from feedline.core.stream import Runner, run_inline
+from feedline.data._loader.feed import Feed
+from feedline.data._loader.passes import Batches, Position, State
+from feedline.data._loader.placement import Placement, needed_init_fn
+from feedline.data._loader.settings import Settings
+from feedline.data._loader.workers import Workers, WorkerSetup
+from feedline.execution.dispatch import Dispatcher
+from feedline.execution.executor import Outcome
+
+_COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to as many as it has delivered.
+
+# The position in the plan after a batch, this rank's rows so far, and for a stream what full batches would have made.
+Mark = list[Any]
+
+log = logging.getLogger("feedline")
+
+
+@dataclass
+class _PlanWorker:
+    setup: WorkerSetup
+    works: Sequence[Callable[[Any], Any]]
+
+    def start(self, worker: int, workers: int) -> None:
+        self.setup.start(worker, workers)
+        self.setup.call_init_fn(worker)
+
+    def run(self, jobs: Sequence[tuple[int, Any]]) -> Iterator[Outcome]:
+        for number, job in jobs:
+            try:
+                began = perf_counter()
+                yield Outcome(self.works[number](job), None, perf_counter() - began)
+            except Exception as error:
+                yield Outcome(error=error)
+
+    def finish(self) -> None:
+        pass
+
+
+def start_runner(
+    dataset: Any,
+    settings: Settings,
+    placement: Placement,
+    worker_seed: int,
+    works: Sequence[Callable[[Any], Any]],
+    workers: Workers,
+) -> Runner:
+    """What runs the jobs of a plan. Those of `works` go to the workers, if there are any."""
+    setup = workers.setup(dataset, placement, worker_seed, needed_init_fn(settings))
+    if placement.place == "inline":
+        return run_inline
+    prefetcher = workers.start(_PlanWorker(setup, works), placement.place, settings.num_workers)
+    return Dispatcher(prefetcher, works, max(settings.ahead, 1)).run
+
+
+@dataclass
+class PlannedBatches(Batches):
+    """`marked` gives each batch with its mark, which is the cursor of its position."""
+
+    feed: Feed
+    settings: Settings
+    workers: Workers
+    start: Position
+    marked: Iterator[tuple[Any, Mark]]
+    save_mark: Callable[[Mark], State]
+    endless: bool
+    quorum: Quorum | None = None  # Set if the ranks stop together.
+    most_rows: int | None = None  # Those of the largest rank, if it is known that this one is to wait for it.
+
+    def __post_init__(self) -> None:
+        self.knows_its_end = self.quorum is None
+        self._at = self.start
+        self._coming: Any = None
+
+    def _peek(self) -> Any:
+        """The next batch and its mark, an error that waits for its turn, or None at the end."""
+        if self._coming is None:
+            try:
+                self._coming = next(self.marked, ())
+            except Exception as error:
+                self._coming = error
+            except BaseException:
+                self._coming = RuntimeError("This pass was interrupted. Load the loader's state, or start a new pass.")
+                self.workers.close()
+                raise
+        return self._coming or None
+
+    def next(self) -> tuple[Any, Position] | None:
+        coming = self._peek()
+        if isinstance(coming, Exception):
+            self.workers.close()
+            raise coming  # Again each time: a stream that has failed goes on only from a state.
+        if not self._all_ranks_have(coming is not None):
+            self._leave_rest()
+            return None
+        (batch, mark), self._coming = coming, None
+        alone = self.most_rows is None or mark[2] >= self.most_rows
+        last = alone and self.quorum is None and self._peek() is None
+        self._at = Position(self._at.batches + 1, mark[1], mark, last)
+        return batch, self._at
+
+    def _all_ranks_have(self, has_batch: bool) -> bool:
+        if self.quorum is None or self.feed.ranks(self.settings)[1] == 1:
+            return has_batch
+        if not dist.is_initialized():
+            raise RuntimeError("To stop the ranks together, torch.distributed must be initialised.")
+        return self.quorum.all(has_batch)
+
+    def _leave_rest(self) -> None:
+        """Count the rows that this rank had left when another ran out. They may have no end, so that has a bound."""
+        rows, rank = self._at.samples, self.feed.ranks(self.settings)[0]
+        left, bound = 0, max(rows, _COUNTED_ROWS)
+        if self._peek() is not None and self.endless:
+            log.warning("Another rank has run out, so rank %d ends its endless stream.", rank)
+        elif isinstance(self._peek(), tuple):
+            for _, mark in itertools.chain([self._coming], self.marked):
+                if (left := mark[1] - rows) > bound:
+                    break
+            count = f"at least {left}" if left > bound else left
+            log.warning("Another rank has run out, so rank %d leaves out %s rows.", rank, count)
+        self.feed.resources.left_over = left
+
+    def change_next(self, change: Callable[[Any], Any]) -> None:
+        if isinstance(self._coming, tuple) and self._coming:
+            self._coming = change(self._coming[0]), self._coming[1]
+
+    def save(self, position: Position) -> State:
+        return {"order": self.save_mark(position.cursor)}
+
+    def close(self) -> None:
+        self.marked, self._coming = iter(()), None

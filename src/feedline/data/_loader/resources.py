@@ -1,0 +1,102 @@
+"""What a loader keeps between passes: its cache, its buffers and its persistent workers."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from feedline.core.arena import Arena
+from feedline.core.buffers import BufferPool
+from feedline.core.destination import Destination
+from feedline.core.indexed import Planning
+from feedline.core.quorum import Quorum
+from feedline.data._loader.placement import Place
+from feedline.data._loader.settings import Settings
+from feedline.data._loader.stats import Tally
+from feedline.execution.cluster import Cluster
+from feedline.execution.device import Mover, PinnedPool, usable_device
+from feedline.execution.executor import Executor, Worker
+from feedline.execution.inline import Inline
+from feedline.execution.processes import Processes
+from feedline.execution.threads import Threads
+
+
+def _destination(settings: Settings) -> tuple[torch.device, int, float] | None:
+    """The arguments of a `Destination`, if the plan may leave work to the device."""
+    device = None if settings.device is None else usable_device(settings.device)
+    works = settings.device_cache or settings.device_decode
+    if device is None or not (settings.batched and settings.collates_by_default):
+        return None
+    return (device, settings.device_cache, settings.device_decode) if device.type != "cpu" or works else None
+
+
+class Resources:
+    def __init__(self) -> None:
+        self._planned_for: tuple[Any, Any] = False, None  # The cache and the destination of `planning`.
+        self._moving: tuple[Any, Any] = None, None  # Those of the mover.
+        self._mover: Mover | None = None
+        self._persistent: Executor | None = None
+        self._reclaim: weakref.WeakMethod[Callable[[], None]] | None = None
+        self.planning = Planning()
+        self.pool = BufferPool(spare=4)
+        self.quorum = Quorum()
+        self.tally: Tally | None = None  # Of the latest pass.
+        self.skipped: dict[str, Any] = {}
+        self.left_over = 0
+
+    def planning_for(self, settings: Settings) -> Planning:
+        cache = settings.executor != "ray" and settings.cache  # A cache is local memory.
+        there = _destination(settings)
+        if self._planned_for != (cache, there) or self.planning.outdated:
+            arena = Arena(None if cache == "auto" else cache) if cache else None
+            self._planned_for = (cache, there)
+            self.planning = Planning(arena, Destination(*there) if there else None)
+        return self.planning
+
+    def mover(self, settings: Settings) -> Mover | None:
+        """It also chooses the pool that batches are made in."""
+        device = None if settings.device is None else usable_device(settings.device)
+        if device is not None and device.type == "cpu" and not (settings.device_cache or settings.device_decode):
+            device = None
+        if settings.pin_memory and not torch.accelerator.is_available():
+            warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=7)
+        pins = settings.pin_memory if device is None else device.type == "cuda"
+        pins = pins and torch.accelerator.is_available() and not torch.backends.mps.is_available()
+        index = None
+        if pins:
+            index = torch.accelerator.current_device_index() if device is None else device.index
+        if self._moving != (device, index):
+            self.pool = BufferPool(spare=4) if index is None else PinnedPool(4, index)
+            self._moving = (device, index)
+            self._mover = Mover(device, self.pool) if pins or device else None
+        return self._mover
+
+    def new_executor(self, settings: Settings, worker: Worker, place: Place, count: int) -> Executor:
+        ahead = settings.prefetch_factor or 2
+        if place == "processes" and settings.executor == "ray":
+            return Cluster(worker, count)
+        if place == "processes":
+            return Processes(worker, count, settings.multiprocessing_context, spare=ahead + 4)
+        if place == "inline":
+            return Inline(lambda jobs: list(worker.run(jobs)))
+        self.pool.spare = count * (ahead + 1) + 2
+        return Threads(worker, count)
+
+    def lend_persistent(self, settings: Settings, worker: Worker, reclaim: Callable[[], None]) -> Executor:
+        """The persistent workers. The method `reclaim` is called when a later pass takes them."""
+        if self._reclaim is not None and (previous := self._reclaim()) is not None:
+            previous()
+        if self._persistent is None or self._persistent.lanes != settings.num_workers:
+            self._persistent = self.new_executor(settings, worker, "processes", settings.num_workers)
+        self._reclaim = weakref.WeakMethod(reclaim)
+        self._persistent.forget()
+        return self._persistent
+
+    def stop_workers(self) -> None:
+        if self._persistent is not None:
+            self._persistent.stop()
+            self._persistent = None
