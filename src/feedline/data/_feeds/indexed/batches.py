@@ -170,7 +170,10 @@ class IndexedBatches(Batches):
             if report is not None:
                 self._record(worker, report)
             if error is not None:
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error  # Or it and this frame would keep each other, and so the workers, alive.
             batches, samples, cursor, last = reached
             if batches >= self._exhausted:
                 self._order.exhaust()

@@ -101,7 +101,10 @@ class WorkerBatches(Batches):
                 self._advance(worker, report.cursor)
             self._fill()
             if error is not None:
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error  # Or it and this frame would keep each other, and so the workers, alive.
             if not self.copies[worker].done:
                 return batch, self._delivered(worker)
         return None
