@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.cli.report import Report
-from feedline.storage import cache
+from feedline.storage import cache, scratch
 
 
 def _entries() -> list[dict[str, Any]]:
@@ -23,25 +23,46 @@ def _entries() -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: -entry["last_used"])
 
 
+def _abandoned() -> list[dict[str, Any]]:
+    """The temporary files of processes that are no longer there."""
+    entries = []
+    for folder in scratch.unused_folders(cache.cache_folder()):
+        statuses = [file.stat() for file in folder.rglob("*") if file.is_file()]
+        size, used = sum(status.st_size for status in statuses), max(s.st_mtime for s in [folder.stat(), *statuses])
+        entries.append({"path": str(folder), "bytes": size, "last_used": used, "columns": [], "abandoned": True})
+    return entries
+
+
 def _total(entries: list[dict[str, Any]]) -> str:
     size = sum(entry["bytes"] for entry in entries)
     return f"{len(entries):,} entries of {size / 1e6:,.1f} MB in {cache.cache_folder()}"
 
 
+def _line(entry: dict[str, Any]) -> str:
+    content = "(temporary files of a job that has ended)" if "abandoned" in entry else ", ".join(entry["columns"])
+    used = datetime.datetime.fromtimestamp(entry["last_used"])
+    return (
+        f"{Path(entry['path']).name[:12]:12}  {entry['bytes'] / 1e6:10,.1f} MB  {used:%Y-%m-%d %H:%M}  {content[:60]}"
+    )
+
+
 def listed() -> Report:
-    entries = _entries()
-    lines = [
-        f"{Path(entry['path']).name[:12]}  {entry['bytes'] / 1e6:10,.1f} MB  "
-        f"{datetime.datetime.fromtimestamp(entry['last_used']):%Y-%m-%d %H:%M}  {', '.join(entry['columns'])[:60]}"
-        for entry in entries
-    ]
-    return Report({"folder": str(cache.cache_folder()), "entries": entries}, [*lines, f"{_total(entries)}."])
+    entries = _entries() + _abandoned()
+    return Report(
+        {"folder": str(cache.cache_folder()), "entries": entries}, [*map(_line, entries), f"{_total(entries)}."]
+    )
 
 
 def prune(days: float) -> Report:
-    old = [entry for entry in _entries() if time.time() - entry["last_used"] >= days * 24 * 3600]
+    def is_old(entry: dict[str, Any]) -> bool:
+        return time.time() - entry["last_used"] >= days * 24 * 3600
+
+    old = list(filter(is_old, _entries()))
     for path in (Path(entry["path"]) for entry in old):
         with cache.locked(path):
             (path / cache.ENTRY).unlink()  # First, so that no one takes what is left for a whole entry.
             shutil.rmtree(path)
-    return Report({"deleted": old}, [f"Deleted {_total(old)}."])
+    dead = [entry for entry in _abandoned() if is_old(entry) or scratch.is_from_this_host(Path(entry["path"]))]
+    for entry in dead:
+        scratch.remove(Path(entry["path"]))
+    return Report({"deleted": old + dead}, [f"Deleted {_total(old + dead)}."])

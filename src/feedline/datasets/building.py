@@ -16,9 +16,10 @@ from pyarrow import compute as pc
 from feedline.core.digest import digest
 from feedline.datasets.encoding import Block, no_columns
 from feedline.datasets.features import Features, from_type, storage_type
-from feedline.datasets.table import OnDisk, Table
+from feedline.datasets.table import OnDisk, Table, Temporary
 from feedline.storage import cache
 from feedline.storage.arrow import map_table
+from feedline.storage.scratch import Scratch
 from feedline.storage.types import widen
 
 _FORMAT = 1  # Of cache entries. Raise it when the same inputs would give another result.
@@ -136,17 +137,17 @@ def _write(build: Build, folder: Path | None) -> tuple[list[_Segment], Features]
     return final, features
 
 
-def _open(folder: Path, keeper: Any = None) -> tuple[Table, dict[str, Any]]:
+def _open(folder: Path, scratch: Scratch | None = None) -> tuple[Table, dict[str, Any]]:
     entry = json.loads((folder / cache.ENTRY).read_text())
     with contextlib.suppress(OSError):  # The cache may be another user's.
         os.utime(folder / cache.ENTRY)
-    holders = [OnDisk(folder / name, keeper=keeper) for name in entry["files"]]
+    holders = [Temporary(folder / name, scratch) if scratch else OnDisk(folder / name) for name in entry["files"]]
     known = Features.from_dict(entry["features"])
     features = Features.from_arrow_schema(holders[0].table.select(list(known)).schema, known) if holders else known
     return Table.held_by(holders, features), entry["notes"]
 
 
-def _fill(build: Build, scratch: cache.Scratch) -> None:
+def _fill(build: Build, scratch: Scratch) -> None:
     segments, features = _write(build, scratch.path)
     files = [segment.path.name for segment in segments if segment.path]
     (scratch.path / cache.ENTRY).write_text(
@@ -177,7 +178,7 @@ def materialise(
         if entry is not None and reuse:
             with contextlib.suppress(OSError, ValueError):  # Another rank may have made it while we waited.
                 return _open(entry)
-        scratch, build = cache.Scratch(root), make()
+        scratch, build = Scratch(root), make()
         _fill(build, scratch)
         if entry is None or not build.repeatable:
             return _open(scratch.path, scratch)

@@ -89,6 +89,7 @@ class DatasetDict(Splits[Dataset]):
         max_shard_size: Any = None,
         num_shards: Mapping[str, int] | None = None,
         num_proc: int | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         """All the splits are replaced at once."""
         disk.save(
@@ -97,6 +98,7 @@ class DatasetDict(Splits[Dataset]):
             max_shard_size,
             num_shards,
             num_proc,
+            storage_options,
         )
 
     def push_to_hub(
@@ -107,8 +109,13 @@ class DatasetDict(Splits[Dataset]):
         return Push(repo_id, config_name, set_default, **options).run(tables)
 
     @classmethod
-    def load_from_disk(cls, dataset_dict_path: str | os.PathLike[str], keep_in_memory: bool | None = None) -> Self:
-        saved = disk.load(dataset_dict_path, bool(keep_in_memory))
+    def load_from_disk(
+        cls,
+        dataset_dict_path: str | os.PathLike[str],
+        keep_in_memory: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> Self:
+        saved = disk.load(dataset_dict_path, bool(keep_in_memory), storage_options)
         if isinstance(saved, disk.Saved):
             raise FileNotFoundError(f"{dataset_dict_path} holds a single dataset. Use Dataset.load_from_disk.")
         return cls({name: Dataset.from_saved(split) for name, split in saved.items()})

@@ -35,10 +35,11 @@ def _reads(builder: str) -> Any:
         cache_dir: Path | None = None,
         keep_in_memory: bool = False,
         num_proc: int | None = None,
+        storage_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> DatasetTransfers:
         paths = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        files = [file for path in paths for file in Finder().find(path)]
+        files = [file for path in paths for file in Finder(options=storage_options).find(path)]
         features = features and Features(features)
         table = read_files(builder, files, options, features, cache_dir=cache_dir, in_memory=keep_in_memory)
         return cls(table, DatasetInfo(builder_name=builder), split or "train")
@@ -111,8 +112,10 @@ class DatasetTransfers(DatasetBase):
         return cls(Table.held_by([file], Features.from_arrow_schema(file.table.schema)), info, split)
 
     @classmethod
-    def load_from_disk(cls, dataset_path: Path, keep_in_memory: bool | None = None) -> Self:
-        saved = disk.load(dataset_path, bool(keep_in_memory))
+    def load_from_disk(
+        cls, dataset_path: Path, keep_in_memory: bool | None = None, storage_options: dict[str, Any] | None = None
+    ) -> Self:
+        saved = disk.load(dataset_path, bool(keep_in_memory), storage_options)
         if not isinstance(saved, disk.Saved):
             raise FileNotFoundError(f"{dataset_path} holds the splits {list(saved)}. Use DatasetDict.load_from_disk.")
         return cls.from_saved(saved)
@@ -162,15 +165,22 @@ class DatasetTransfers(DatasetBase):
         )
         return frames if batched else to_pandas(self.data, self._table.features)
 
-    def to_parquet(self, path_or_buf: Any, batch_size: int | None = None, **parquet_writer_kwargs: Any) -> int:
+    def to_parquet(
+        self,
+        path_or_buf: Any,
+        batch_size: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+        **parquet_writer_kwargs: Any,
+    ) -> int:
         """`batch_size` is the rows in a row group. Images and sounds go into the file."""
-        return export.write_parquet(self._table, path_or_buf, batch_size, **parquet_writer_kwargs)
+        return export.write_parquet(self._table, path_or_buf, batch_size, storage_options, **parquet_writer_kwargs)
 
     def to_csv(
         self,
         path_or_buf: Any,
         batch_size: int | None = None,
         *,
+        storage_options: dict[str, Any] | None = None,
         sep: str = ",",
         header: bool = True,
         index: bool = False,
@@ -180,13 +190,14 @@ class DatasetTransfers(DatasetBase):
         table = self._table
         if index:
             table = column_verbs.side_by_side([making.from_columns({"": np.arange(len(self))}, None), table])
-        return export.write_csv(table, path_or_buf, batch_size, sep, header, for_spreadsheet)
+        return export.write_csv(table, path_or_buf, batch_size, sep, header, for_spreadsheet, storage_options)
 
     def to_json(
         self,
         path_or_buf: Any,
         batch_size: int | None = None,
         *,
+        storage_options: dict[str, Any] | None = None,
         orient: str = "records",
         lines: bool = True,
         force_ascii: bool = True,
@@ -195,7 +206,7 @@ class DatasetTransfers(DatasetBase):
         """JSON Lines, or with `lines=False` one list. Bytes are written in base64, and times in ISO 8601."""
         if orient != "records":
             raise ValueError('Only orient="records" is written. For the others, use to_pandas().to_json().')
-        return export.write_json(self._table, path_or_buf, batch_size, lines, force_ascii, indent)
+        return export.write_json(self._table, path_or_buf, batch_size, lines, force_ascii, indent, storage_options)
 
     def save_to_disk(
         self,
@@ -203,12 +214,13 @@ class DatasetTransfers(DatasetBase):
         max_shard_size: str | int | None = None,
         num_shards: int | None = None,
         num_proc: int | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Write a folder that `load_from_disk` opens, ours or that of `datasets`.
 
-        If killed, it leaves the old or the new.
+        The folder may be at a URL, such as `s3://bucket/name`. If killed, it leaves the old or the new.
         """
-        disk.save(self.as_saved(), dataset_path, max_shard_size, num_shards, num_proc)
+        disk.save(self.as_saved(), dataset_path, max_shard_size, num_shards, num_proc, storage_options)
 
     def to_iterable_dataset(self, num_shards: int = 1) -> datasets.IterableDataset:
         """A stream of these rows under this format, in `num_shards` consecutive shards."""

@@ -22,8 +22,11 @@ from feedline.datasets.info import DatasetInfo
 from feedline.datasets.media import embed, linked_files
 from feedline.datasets.progress import progress_bar
 from feedline.datasets.selection import shard
-from feedline.datasets.table import BLOCK_BYTES, OnDisk, Table
+from feedline.datasets.table import BLOCK_BYTES, OnDisk, Table, Temporary
 from feedline.storage.atomic import Committed, replacing
+from feedline.storage.cache import cache_folder
+from feedline.storage.scratch import Scratch
+from feedline.storage.urls import Place, place, writable_place
 
 _UNITS = {unit: 1000**power for power, unit in enumerate(["B", "KB", "MB", "GB", "TB"])}
 _UNITS |= {unit: 1024**power for power, unit in enumerate(["KIB", "MIB", "GIB", "TIB"], 1)}
@@ -70,14 +73,15 @@ def portable_blocks(table: Table, block_bytes: int = BLOCK_BYTES) -> Iterator[pa
         yield pa.Table.from_arrays(columns, schema=schema)
 
 
-def _write(saved: Saved, folder: Path, shards: int, threads: int) -> None:
+def _write(saved: Saved, folder: Place, shards: int, threads: int) -> None:
     table, format = saved.table, Format() if saved.format.type == "custom" else saved.format
     names = [f"data-{number:05}-of-{shards:05}.arrow" for number in range(shards)]
     folder.mkdir(exist_ok=True)
 
     def write_shard(number: int) -> None:
+        path = folder / names[number]
         with (
-            pa.OSFile(str(folder / names[number]), "wb") as file,
+            pa.OSFile(str(path), "wb") if isinstance(path, Path) else path.open("wb") as file,
             pa.ipc.new_stream(file, table.features.arrow_schema) as writer,
         ):
             for block in read_ahead(portable_blocks(table.select(shard(len(table), shards, number, True)))):
@@ -108,7 +112,7 @@ def _write(saved: Saved, folder: Path, shards: int, threads: int) -> None:
     (folder / "state.json").write_text(json.dumps(state, indent=2))
 
 
-def _files(folder: Committed, prefix: str = "") -> Iterator[str]:
+def _files(folder: Committed[Any], prefix: str = "") -> Iterator[str]:
     """Those of a dataset that is saved there. The ones that declare it come first."""
     for marker, key in (("dataset_dict.json", "splits"), ("state.json", "_data_files")):
         if folder.exists(prefix + marker):
@@ -126,12 +130,14 @@ def save(
     max_shard_size: Any,
     num_shards: Any,
     num_proc: int | None,
+    storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Files of the user's that are in the folder stay."""
     splits = {"": content} if isinstance(content, Saved) else content
     if bad := [name for name in splits if content is splits and not re.fullmatch(r"\w[\w.-]*", name)]:
         raise ValueError(f"{bad[0]!r} cannot name a split's folder. Use letters, digits, `_`, `.` and `-`.")
-    with replacing(Path(path).expanduser(), _files, last=("state.json", "dataset_dict.json")) as staging:
+    folder: Any = writable_place(path, storage_options)
+    with replacing(folder, _files, last=("state.json", "dataset_dict.json")) as staging:
         for name, saved in splits.items():
             shards = count_shards(
                 saved.table, max_shard_size, num_shards.get(name) if isinstance(num_shards, Mapping) else num_shards
@@ -141,9 +147,18 @@ def save(
             (staging / "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
 
 
-def _read(folder: Committed, prefix: str, in_memory: bool) -> Saved:
+def _mapped(file: Place) -> OnDisk:
+    """A file at a URL is downloaded first, and kept for as long as the dataset is."""
+    if isinstance(file, Path):
+        return OnDisk(file)
+    scratch = Scratch(cache_folder())
+    file.system.get_file(file.path, str(scratch.path / file.name))
+    return Temporary(scratch.path / file.name, scratch)
+
+
+def _read(folder: Committed[Any], prefix: str, in_memory: bool) -> Saved:
     state, info = (json.loads(folder.locate(prefix + name).read_text()) for name in ("state.json", "dataset_info.json"))
-    holders = [OnDisk(folder.locate(prefix + entry["filename"])) for entry in state["_data_files"]]
+    holders = [_mapped(folder.locate(prefix + entry["filename"])) for entry in state["_data_files"]]
     known = Features.from_dict(info["features"]) if info.get("features") else None
     if not holders:
         table = Table.in_memory(pa.schema((known or Features()).type).empty_table(), known or Features())
@@ -159,17 +174,23 @@ def _read(folder: Committed, prefix: str, in_memory: bool) -> Saved:
     return Saved(table, format, DatasetInfo(**{name: info[name] for name in fields & info.keys()}), state["_split"])
 
 
-def is_saved(path: str | os.PathLike[str]) -> bool:
-    folder = Committed(Path(path).expanduser())
+def _holds_a_save(folder: Committed[Any]) -> bool:
     return folder.exists("dataset_dict.json") or (folder.exists("state.json") and folder.exists("dataset_info.json"))
 
 
-def load(path: str | os.PathLike[str], in_memory: bool) -> Saved | dict[str, Saved]:
-    if not is_saved(path):
+def is_saved(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a local folder that `save_to_disk` has written."""
+    return _holds_a_save(Committed(Path(path).expanduser()))
+
+
+def load(
+    path: str | os.PathLike[str], in_memory: bool, storage_options: dict[str, Any] | None = None
+) -> Saved | dict[str, Saved]:
+    found: Any = place(path, storage_options)
+    if not _holds_a_save(folder := Committed(found)):
         raise FileNotFoundError(
-            f"{path} is not a folder that save_to_disk has written. For data files, use load_dataset."
+            f"{found} is not a folder that save_to_disk has written. For data files, use load_dataset."
         )
-    folder = Committed(Path(path).expanduser())
     if not folder.exists("dataset_dict.json"):
         return _read(folder, "", in_memory)
     splits = json.loads(folder.locate("dataset_dict.json").read_text())["splits"]

@@ -24,6 +24,7 @@ from feedline.datasets.table import BLOCK_BYTES, Table
 from feedline.storage.as_text import CsvText, JsonText, text_of
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
+from feedline.storage.urls import writable_place
 
 _ROW_GROUP_BYTES = 64 << 20
 
@@ -42,24 +43,31 @@ class _Counted:
 
 
 @contextlib.contextmanager
-def _output(target: Any) -> Iterator[_Counted]:
-    """A path, compressed if its name says so, or an open file."""
+def _output(target: Any, storage_options: dict[str, Any] | None) -> Iterator[_Counted]:
+    """A path or a URL, compressed if its name says so, or an open file."""
     if not isinstance(target, str | os.PathLike):
         yield _Counted(target)
         return
     codec = DataFile(os.fspath(target)).codec
     opener = lzma.open if codec == "xz" else lambda path, _: pa.output_stream(path, compression=codec)
-    with replacing_file(Path(target).expanduser()) as path, opener(path, "wb") as file:
+    destination: Any = writable_place(target, storage_options)
+    with (
+        replacing_file(destination) as path,
+        contextlib.nullcontext(path) if isinstance(path, Path) else path.open("wb") as sink,
+        opener(sink, "wb") as file,
+    ):
         yield _Counted(file)
 
 
-def write_parquet(table: Table, target: Any, batch_size: int | None, **options: Any) -> int:
+def write_parquet(
+    table: Table, target: Any, batch_size: int | None, storage_options: dict[str, Any] | None = None, **options: Any
+) -> int:
     if any(map(is_media, table.features.values())):
         options.setdefault(
             "use_dictionary", [name for name, feature in table.features.items() if not is_media(feature)]
         )
     with (
-        _output(target) as file,
+        _output(target, storage_options) as file,
         progress_bar("Writing", len(table)) as bar,
         pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
     ):
@@ -89,12 +97,18 @@ def _threads(table: Table) -> int:
 
 
 def write_json(
-    table: Table, target: Any, batch_size: int | None, lines: bool, force_ascii: bool, indent: int | None
+    table: Table,
+    target: Any,
+    batch_size: int | None,
+    lines: bool,
+    force_ascii: bool,
+    indent: int | None,
+    storage_options: dict[str, Any] | None,
 ) -> int:
     if lines and indent is not None:
         raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
     write = functools.partial(JsonText(force_ascii).records, ending="\n" if lines else "")
-    with _output(target) as file:
+    with _output(target, storage_options) as file:
         file.write(b"" if lines else b"[")
         for number, records in enumerate(map_ahead(write, _blocks(table, batch_size), _threads(table))):
             if lines:
@@ -108,9 +122,17 @@ def write_json(
     return file.count
 
 
-def write_csv(table: Table, target: Any, batch_size: int | None, sep: str, header: bool, for_spreadsheet: bool) -> int:
+def write_csv(
+    table: Table,
+    target: Any,
+    batch_size: int | None,
+    sep: str,
+    header: bool,
+    for_spreadsheet: bool,
+    storage_options: dict[str, Any] | None,
+) -> int:
     writer = CsvText(sep, for_spreadsheet)
-    with _output(target) as file:
+    with _output(target, storage_options) as file:
         if header and table.views:
             names = pa.array(list(table.views), pa.string())
             file.write(text_of(writer.rows([names.slice(place, 1) for place in range(len(names))])))

@@ -132,9 +132,13 @@ def load_dataset(
     return list(map(requested, split)) if isinstance(split, list | tuple) else requested(str(split))
 
 
-def load_from_disk(dataset_path: str | os.PathLike[str], keep_in_memory: bool | None = None) -> Any:
-    """Open what `save_to_disk` has written, ours or that of `datasets`. The files are mapped, not read."""
-    saved = disk.load(dataset_path, bool(keep_in_memory))
+def load_from_disk(
+    dataset_path: str | os.PathLike[str],
+    keep_in_memory: bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Open what `save_to_disk` has written, ours or that of `datasets`. Local files are mapped, not read."""
+    saved = disk.load(dataset_path, bool(keep_in_memory), storage_options)
     if isinstance(saved, disk.Saved):
         return Dataset.from_saved(saved)
     return DatasetDict({name: Dataset.from_saved(split) for name, split in saved.items()})

@@ -13,6 +13,7 @@ from feedline.datasets.disk import count_shards, stored_bytes
 from feedline.datasets.splits import detect_splits
 from feedline.datasets.table import Table
 from feedline.storage import cache, hub
+from feedline.storage.scratch import Scratch
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Push:
         card = Card.parse(existing["README.md"].read().decode() if "README.md" in existing else "")
         self._update(card, splits, list(existing))
 
-        scratch, added = cache.Scratch(cache.cache_folder()), []
+        scratch, added = Scratch(cache.cache_folder()), []
         for name, table in splits.items():
             wanted = self.num_shards.get(name) if isinstance(self.num_shards, Mapping) else self.num_shards
             for file in export.write_shards(

@@ -29,6 +29,7 @@ from feedline.storage.types import plain
 
 Rows = range | Indices  # A range always has a step of 1.
 BLOCK_BYTES = 4 << 20
+_PICKLED_BYTES = 64 << 20
 
 
 class Holder(Protocol):
@@ -66,21 +67,54 @@ class InMemory:
 
 
 class OnDisk:
-    """A memory-mapped file, which pickles as its path.
+    """A memory-mapped file, which pickles as its path."""
 
-    `keeper` is whatever keeps a temporary file from being removed.
-    """
-
-    def __init__(self, path: str | os.PathLike[str], expected: str | None = None, keeper: Any = None) -> None:
-        self.path, self._keeper = os.path.abspath(path), keeper
-        status = os.stat(self.path)
-        self.fingerprint = digest([self.path, status.st_size, status.st_mtime_ns])
-        if expected not in (None, self.fingerprint):
+    def __init__(self, path: str | os.PathLike[str], expected: str | None = None) -> None:
+        self.path = os.path.abspath(path)
+        self._status = status = os.stat(self.path)
+        self._version = digest([self.path, status.st_size, status.st_mtime_ns])
+        if expected not in (None, self._version):
             raise RuntimeError(f"{self.path} has changed since the dataset was opened. Load it again.")
         self.table = map_table(self.path)
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """`cp -p` and `tar` set the time of modification, but nothing can set the time of the last change."""
+        return digest([self._version, self._status.st_ctime_ns])
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return OnDisk, (self.path, self.fingerprint)
+        return OnDisk, (self.path, self._version)
+
+    def __deepcopy__(self, memo: object) -> OnDisk:
+        return self
+
+
+class Temporary(OnDisk):
+    """A file that is removed when its `keeper` goes."""
+
+    def __init__(self, path: str | os.PathLike[str], keeper: object) -> None:
+        super().__init__(path)
+        self._keeper = keeper
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """By content, so that a step which is computed every time does not keep the next one out of the cache."""
+        return hash_table(self.table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle may outlive the file, so it holds the rows, unless each worker would then get a large copy."""
+        if self._status.st_size <= _PICKLED_BYTES:
+            return InMemory, (self.table,)
+        return _reopened, (self.path, self._version)
+
+
+def _reopened(path: str, version: str) -> OnDisk:
+    if not os.path.exists(path):
+        raise FileNotFoundError(
+            f"The rows of this pickled dataset were in {path}, which was removed with the dataset. To keep a dataset, "
+            "use save_to_disk, or make it with keep_in_memory=True."
+        )
+    return OnDisk(path, version)
 
 
 def _part(chunk: pa.Array, start: int, stop: int) -> pa.Array:
@@ -92,11 +126,12 @@ def _part(chunk: pa.Array, start: int, stop: int) -> pa.Array:
 class Store:
     """One column, from the parts that hold it. A part's path leads to a column, and on into any structs."""
 
-    def __init__(self, parts: Sequence[tuple[Holder, tuple[str, ...]]]) -> None:
+    def __init__(self, parts: Sequence[tuple[Holder, tuple[str, ...]]], length: int | None = None) -> None:
         self.parts = tuple(parts)
+        self.length = sum(len(holder.table) for holder, _ in self.parts) if length is None else length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.parts,)
+        return Store, (self.parts, self.length)
 
     @functools.cached_property
     def data(self) -> pa.ChunkedArray:
@@ -159,16 +194,15 @@ class View:
 
     @classmethod
     def of(cls, holders: Sequence[Holder], name: str) -> View:
-        return cls(
-            Store([(holder, (name,)) for holder in holders]), range(sum(len(holder.table) for holder in holders))
-        )
+        store = Store([(holder, (name,)) for holder in holders])
+        return cls(store, range(store.length))
 
     def take(self, rows: Rows) -> list[pa.Array]:
         return self.store.take(compose(self.index, rows))
 
     def column(self, rows: Rows | None = None) -> pa.ChunkedArray:
         stored = self.index if rows is None else compose(self.index, rows)
-        if isinstance(stored, range) and 0 < len(stored) == len(self.store.data):
+        if isinstance(stored, range) and 0 < len(stored) == self.store.length:
             return self.store.data
         return pa.chunked_array(self.store.take(stored))
 
@@ -239,20 +273,22 @@ class Table:
 
 
 def concatenate(tables: Sequence[Table]) -> Table:
-    """Tables with the same features, end to end, without a copy."""
+    """Tables with the same features, end to end, without a copy and without a look at their chunks."""
     views, joined = {}, dict[tuple[Any, ...], Rows]()
     for name in tables[0].views:
         parts = [table.views[name] for table in tables]
-        sizes = [len(part.store.data) for part in parts]
-        key = tuple(
-            (p.index if isinstance(p.index, range) else id(p.index), size) for p, size in zip(parts, sizes, strict=True)
-        )
-        if all(isinstance(index, range) and len(index) == size for index, size in key):
-            joined[key] = range(sum(sizes))
-        elif key not in joined:
-            starts = itertools.accumulate(sizes, initial=0)
-            joined[key] = np.concatenate(
-                [as_array(part.index) + start for part, start in zip(parts, starts, strict=False)]
-            )
-        views[name] = View(Store([piece for part in parts for piece in part.store.parts]), joined[key])
+        is_whole = all(isinstance(part.index, range) and len(part.index) == part.store.length for part in parts)
+        stores = [part.store for part in parts]
+        if not is_whole:  # Rows that are picked from one store share it, or cutting and joining would double it.
+            stores = list(dict.fromkeys(stores))
+        pieces = tuple(itertools.chain.from_iterable(store.parts for store in stores))
+        store = Store(pieces, sum(store.length for store in stores))
+        if is_whole:
+            views[name] = View(store, range(store.length))
+            continue
+        starts = dict(zip(stores, itertools.accumulate((store.length for store in stores), initial=0), strict=False))
+        key = tuple((p.index if isinstance(p.index, range) else id(p.index), starts[p.store]) for p in parts)
+        if key not in joined:
+            joined[key] = np.concatenate([as_array(part.index) + starts[part.store] for part in parts])
+        views[name] = View(store, joined[key])
     return Table(views, tables[0].features)

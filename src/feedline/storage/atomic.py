@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from filelock import FileLock
 
-_STAGING, _COMMITTED, _MANIFEST = ".saving", ".saved", "manifest.json"
+from feedline.storage.urls import UrlPath, files_in, remove_folder
+
+P = TypeVar("P", Path, UrlPath)
+_COMMITTED, _MANIFEST = ".saved", "manifest.json"
+_OLD_STAGING = ".saving"  # What a killed save of version 0.1 has left.
 
 
 @contextlib.contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
+def replacing_file(path: P) -> Iterator[P]:
     """A path to write. It takes the place of `path` if the block ends well."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():  # A pipe or a device.
-        yield path
-        return
+    if isinstance(path, Path):
+        path = path.resolve()
+        if path.exists() and not path.is_file():  # A pipe or a device.
+            yield path
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(4).hex()}.{path.name}")
+    partial = path.parent / f".{os.urandom(4).hex()}.{path.name}"
     try:
         yield partial
         partial.replace(path)
@@ -30,15 +35,16 @@ def replacing_file(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-class Committed:
+class Committed(Generic[P]):
     """A folder as its last complete save has it, even if that was killed while moving its files into place."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._pending = folder, folder / _COMMITTED
+    def __init__(self, folder: P) -> None:
+        self.folder: P = folder
+        self._pending: P = folder / _COMMITTED
         manifest = self._pending / _MANIFEST
         self._manifest = json.loads(manifest.read_text()) if manifest.exists() else {"new": [], "old": []}
 
-    def locate(self, name: str) -> Path:
+    def locate(self, name: str) -> P:
         if os.path.isabs(name) or ".." in Path(name).parts:
             raise ValueError(f"{self.folder} names the file {name!r}, which is outside it.")
         pending = name in self._manifest["new"] and (self._pending / name).exists()
@@ -59,29 +65,28 @@ class Committed:
         for emptied in {Path(name).parent for name in self._manifest["old"]} - {Path()}:
             with contextlib.suppress(OSError):
                 (self.folder / emptied).rmdir()
-        shutil.rmtree(self._pending, ignore_errors=True)
+        remove_folder(self._pending)
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, old_files: Callable[[Committed], Iterable[str]], last: Sequence[str]) -> Iterator[Path]:
+def replacing(folder: P, old_files: Callable[[Committed[P]], Iterable[str]], last: Sequence[str]) -> Iterator[P]:
     """A folder to fill. If the block ends well, its files take the place of the `old_files` in `folder`.
 
-    One rename commits the save. The files named `last` go first and come last, so other readers never see a mix either.
+    The save is committed when its manifest appears. The files named `last` go first and come last, so other readers
+    never see a mix either. An object store has no locks, so only one process at a time may save to a URL.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    staging = folder / _STAGING
-    with FileLock(folder / ".lock"):
+    staging = folder / _COMMITTED
+    with FileLock(folder / ".lock") if isinstance(folder, Path) else contextlib.nullcontext():
         Committed(folder).settle()
-        shutil.rmtree(staging, ignore_errors=True)
+        remove_folder(folder / _OLD_STAGING)
         staging.mkdir()
         try:
             yield staging
-            new = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
-            new.sort(key=lambda file: last.index(file.name) if file.name in last else -1)
+            new = sorted(files_in(staging), key=lambda file: last.index(file.name) if file.name in last else -1)
             current = Committed(folder)
             old = [name for name in old_files(current) if current.exists(name)]
-            (staging / _MANIFEST).write_text(json.dumps({"new": list(map(str, new)), "old": old}))
-            staging.rename(folder / _COMMITTED)
+            with replacing_file(staging / _MANIFEST) as manifest:
+                manifest.write_text(json.dumps({"new": [file.as_posix() for file in new], "old": old}))
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        Committed(folder).settle()
+            Committed(folder).settle()  # Without a manifest, this only removes what was written.
