@@ -189,9 +189,9 @@ def test_padding_from_columns_equals_padding_from_rows(format, batch_size):
         list(DataLoader(dataset, 3))
 
 
-def test_numpy_and_jax_formats_come_out_of_the_loader_as_such(tmp_path):
+def test_the_loader_makes_tensors_of_numpy_arrays_as_torch_does_and_keeps_those_of_jax(tmp_path):
     batch = next(iter(DataLoader(Dataset.from_dict(COLUMNS).with_format("numpy"), 2)))
-    assert_same([batch["fixed"], batch["struct"]["a"]], [np.array([[1, 2], [3, 4]]), np.array([0, 1])])
+    assert_same([batch["fixed"], batch["struct"]["a"]], [torch.tensor([[1, 2], [3, 4]]), torch.tensor([0, 1])])
     code = """
         import jax, pytest
         from feedline import DataLoader
@@ -219,7 +219,7 @@ def test_only_the_chosen_columns_are_formatted():
     chosen = (
         dataset.with_format("torch", "a", output_all_columns=True).rename_column("a", "c").map(lambda row: {"d": 4})
     )
-    assert_same(chosen[0], {"c": torch.tensor(1), "b": 2, "d": torch.tensor(4)})
+    assert_same(chosen[0], {"c": torch.tensor(1), "d": torch.tensor(4), "b": 2})
     with dataset.formatted_as("numpy"):
         assert dataset.format["type"] == "numpy"
     assert dataset[0] == {"a": 1, "b": 2}
@@ -246,7 +246,7 @@ def test_editing_a_result_or_the_input_never_changes_the_dataset(format):
     ("values", "message"),
     [
         ([16777217, None], "null.*filter"),
-        ([[1.0, None]], "null"),
+        ([[1, None]], "null"),
         ([2**63 + 1], "9223372036854775809.*keep_dtypes"),
         ([1e300], r"1e\+300.*keep_dtypes"),
     ],

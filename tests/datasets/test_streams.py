@@ -249,7 +249,9 @@ def test_formats_features_and_batches(sources):
         ((5, 2), torch.half),
         ((5, 3, 3, 4), torch.uint8),
     ]
-    assert_same(next(iter(DataLoader(stream.select_columns("id").with_format("numpy"), 2))), {"id": np.array([0, 1])})
+    assert_same(
+        next(iter(DataLoader(stream.select_columns("id").with_format("numpy"), 2))), {"id": torch.tensor([0, 1])}
+    )
     assert stream.with_format("arrow").map(lambda table: table.select(["id"]), batched=True).with_format("pandas").take(
         1
     ).iter(9).__next__().shape == (1, 1)

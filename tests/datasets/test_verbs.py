@@ -251,7 +251,7 @@ PROGRAM = """
             import late
             return helper.shift(value) * FACTOR + late.OFFSET + len(WORDS) - 4
     def function(row, scaler=Scaler()):
-        os.write(1, b"call ")
+        print("call", end=" ")
         return {"y": scaler.scale(row["x"])}
     data = load_dataset("csv", data_files=os.path.dirname(__file__) + "/data.csv", split="train")
     print(data.map(function)["y"][:])
@@ -286,10 +286,11 @@ def test_an_edited_image_file_is_mapped_again(tmp_path):
 
 def test_ranks_that_fill_the_cache_at_once_compute_it_once(tmp_path):
     code = """
-        import os, time
+        import os
         from time import sleep
         from feedline.datasets import Dataset
-        print(Dataset.from_dict({"n": [1]}).map(lambda row: {"m": os.write(1, b"call ") + (sleep(1) or 0)})[0])
+        slow = lambda row: {"m": os.write(1, b"call ") + (sleep(1) or 0)}
+        print(Dataset.from_dict({"n": [1]}).map(slow, new_fingerprint="slow")[0])
     """
     ranks = [subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert sorted(rank.communicate()[0] for rank in ranks) == ["call {'n': 1, 'm': 5}\n"] + ["{'n': 1, 'm': 5}\n"] * 2

@@ -8,137 +8,26 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.digest import digest
 from feedline.core.errors import locate
+from feedline.datasets.copies import copy_of
 from feedline.datasets.encoding import Block, check_columns, encode_columns, no_columns
-from feedline.datasets.features import ClassLabel, Features, Objects, Value
-from feedline.datasets.formatting import is_media
+from feedline.datasets.features import Features, Value
+from feedline.datasets.rows import DELETED, Columns, Row, RowCopy
 from feedline.datasets.source import TableSource
 from feedline.execution import awaiting
 
-_DELETED: Any = object()
 ORIGIN = "the result of map"
 
 
 def nothing(*_: Any) -> None:
     """What `map` does without a function."""
-
-
-class _OnDemand:
-    """A column whose cells are decoded one at a time. It keeps only the last, since they are whole photos."""
-
-    def __init__(self, source: TableSource, name: str, rows: range) -> None:
-        self._cell = functools.lru_cache(1)(lambda place: source.column(name, rows[place : place + 1]).rows()[0])
-
-    def __getitem__(self, place: int) -> Any:
-        return self._cell(place)
-
-
-class _Columns(dict[str, Any]):
-    """The columns that have been looked at. For a batch, each is a list of one: the batch's."""
-
-    def __init__(self, source: TableSource, rows: range, batched: bool) -> None:
-        self.source = source
-        self.rows = rows
-        self.batched = batched
-        self.names = dict.fromkeys(source.names)
-        if source.transform is not None:
-            spans = [rows] if batched else [rows[place : place + 1] for place in range(len(rows))]
-            results = [source.transformed(span) for span in spans]
-            self.names = dict.fromkeys(results[0])
-            self.update(
-                {name: [result[name] if batched else result[name][0] for result in results] for name in self.names}
-            )
-
-    def load(self, name: str) -> Any:
-        source = self.source
-        if self.batched:
-            return [source.values(name, self.rows)]
-        if is_media(source.table.features[name]):
-            return _OnDemand(source, name, self.rows)
-        cells = source.column(name, self.rows).rows()
-        return source.formatter.convert(cells) if source.formatter.converts else cells
-
-    def __missing__(self, name: str) -> Any:
-        if name not in self.names:
-            raise KeyError(f"{name!r} is not one of the columns {list(self.names)}")
-        self[name] = self.load(name)
-        return self[name]
-
-    def edited_in_place(self) -> list[str]:
-        if self.source.transform is not None:
-            return []
-        features, plain = self.source.table.features, self.source.formatter.type is None
-        mutable = [
-            n
-            for n in self
-            if not is_media(features[n]) and (self.batched or not isinstance(features[n], Value | ClassLabel))
-        ]
-        return [n for n in mutable if type(features[n]) is Objects or not _same(self[n], self.load(n), plain)]
-
-
-def _same(now: Any, before: Any, plain: bool) -> bool:
-    try:
-        return now == before if plain else digest(now) == digest(before)
-    except (ValueError, RuntimeError):  # An array has been put into a list.
-        return False
-
-
-class Row(MutableMapping[str, Any]):
-    """What the function is given: one row, or one batch."""
-
-    __slots__ = ("_columns", "_place", "written")
-
-    def __init__(self, columns: _Columns, place: int) -> None:
-        self._columns, self._place = columns, place
-        self.written: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.written:
-            return self._columns[name][self._place]
-        if self.written[name] is _DELETED:
-            raise KeyError(name)
-        return self.written[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.written[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        if name not in self:
-            raise KeyError(name)
-        self.written[name] = _DELETED
-
-    def __contains__(self, name: Any) -> bool:
-        return self.written[name] is not _DELETED if name in self.written else name in self._columns.names
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name in {**self._columns.names, **self.written} if name in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
-
-    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self, **other}
-
-    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
-        return {**other, **self}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
 
 
 @dataclass
@@ -164,6 +53,9 @@ class Call:
     fn_kwargs: dict[str, Any] = field(default_factory=dict)
     remove_columns: Sequence[str] = ()
     features: Features | None = None
+    # As in `datasets`: whether edits to the input count even if the function returns something else, and deleting a key
+    # drops its column. They do, except on a table that has a format or `input_columns`.
+    merges_input: bool = True
 
     @property
     def is_async(self) -> bool:
@@ -175,50 +67,80 @@ class Call:
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _call(
-        self, source: TableSource, rows: range, offset: int, rank: int | None
-    ) -> tuple[Any, list[Any], list[Any]]:
-        """The columns, the inputs and the results. `offset` makes a row's number into its index."""
-        columns = None
-        if source.format.gives_frames:
-            inputs = [source.batch(rows)]
-        else:
-            columns = _Columns(source, rows, self.batched)
-            inputs = [Row(columns, place) for place in range(1 if self.batched else len(rows))]
+        self, source: TableSource, rows: range, offset: int, rank: int | None, maps: bool
+    ) -> tuple[Columns | None, list[Any]]:
+        """The columns and the results. `offset` makes a row's number into its index."""
+        columns = None if source.format.gives_frames else Columns(source, rows, self.batched)
+        tracks = maps and (self.merges_input or self.input_columns is None)
         function = functools.partial(self.function, **self.fn_kwargs) if self.fn_kwargs else self.function
+        is_plain = self.input_columns is None and not (self.with_indices or self.with_rank)
+        finish = self._awaited_update if self.is_async else self._update
         results: list[Any] = []
         indices = range(rows.start + offset, rows.stop + offset)
         try:
-            if self.input_columns is None and not (self.with_indices or self.with_rank):
-                for given in inputs:
-                    results.append(function(given))
-            else:
-                for index, given in zip(indices, inputs, strict=False):
-                    arguments = [given] if self.input_columns is None else [given[name] for name in self.input_columns]
-                    if self.with_indices:
-                        arguments.append(list(indices) if self.batched else index)
-                    if self.with_rank:
-                        arguments.append(rank)
-                    results.append(function(*arguments))
+            for place in range(1 if self.batched else len(rows)):
+                given = source.batch(rows) if columns is None else Row(columns, place, tracks)
+                result = function(given) if is_plain else function(*self._arguments(given, indices, place, rank))
+                results.append(finish(source, given, result) if maps and columns is not None else result)
         except Exception as error:
             raise self._located(error, indices, len(results))
-        return columns, inputs, results
+        return columns, results
+
+    def _arguments(self, given: Any, indices: range, place: int, rank: int | None) -> list[Any]:
+        arguments = [given] if self.input_columns is None else [given[name] for name in self.input_columns]
+        if self.with_indices:
+            arguments.append(list(indices) if self.batched else indices[place])
+        if self.with_rank:
+            arguments.append(rank)
+        return arguments
+
+    def _update(self, source: TableSource, row: Row, result: Any) -> dict[str, Any]:
+        """The cells that one call has written. They are copied at once, since the next call may refill them."""
+        if result is None:
+            return {}
+        if type(result) is not dict and not isinstance(result, Mapping):
+            raise TypeError(f"The function of map must return a dict or None, not {result!r:.100}")
+        if self.merges_input:
+            update = row.changes(result is row, {} if result is row else result)
+            if type(result) is RowCopy:
+                update, result = update | result, row
+            if self.remove_columns and update:
+                update = {name: value for name, value in update.items() if name not in self.remove_columns}
+            if result is not row:
+                update = {**update, **result} if update or type(result) is not dict else result
+        elif result is row and source.format.type != "custom":
+            # The other columns stay as they are stored, and do not pass through the format's narrower types.
+            changed = row.changes(True, {})
+            update = {
+                name: changed[name] if name in changed else row[name]
+                for name in row
+                if name in changed or name in self.remove_columns
+            }
+        else:
+            update = dict(result)
+        return update if self.batched else copy_of(update)
+
+    async def _awaited_update(self, source: TableSource, row: Row, result: Awaitable[Any]) -> dict[str, Any]:
+        return self._update(source, row, await result)
 
     def _located(self, error: Exception, indices: range, done: int) -> Exception:
         return locate(error, f"in rows {indices[0]} to {indices[-1]}" if self.batched else f"in row {indices[done]}")
 
-    def _calls(self, source: TableSource, rows: range, offset: int, rank: int | None) -> Iterator[tuple[Any, ...]]:
+    def _calls(
+        self, source: TableSource, rows: range, offset: int, rank: int | None, maps: bool
+    ) -> Iterator[tuple[Any, ...]]:
         """Each span, and what `_call` gives for it. Coroutines all run together."""
-        calls = ((span, *self._call(source, span, offset, rank)) for span in self._spans(source, rows))
+        calls = ((span, *self._call(source, span, offset, rank, maps)) for span in self._spans(source, rows))
         if not self.is_async:
             yield from calls
             return
         started: list[Any] = [(*call, list(map(awaiting.start, coroutines))) for *call, coroutines in calls]
         try:
-            for span, columns, inputs, futures in started:
+            for span, columns, futures in started:
                 for done, future in enumerate(futures):
                     if isinstance(error := future.exception(), Exception):
                         raise self._located(error, range(span.start + offset, span.stop + offset), done)
-                yield span, columns, inputs, [future.result() for future in futures]
+                yield span, columns, [future.result() for future in futures]
         finally:
             for future in itertools.chain(*(call[-1] for call in started)):
                 future.cancel()
@@ -226,7 +148,7 @@ class Call:
     def keep(self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None) -> np.ndarray:
         """For `filter`: which of the rows stay."""
         masks = []
-        for span, _, _, results in self._calls(source, rows, offset, rank):
+        for span, _, results in self._calls(source, rows, offset, rank, maps=False):
             verdicts = results[0] if self.batched or source.format.gives_frames else results
             verdicts = verdicts.fill_null(False) if isinstance(verdicts, pa.Array | pa.ChunkedArray) else verdicts
             mask = (
@@ -246,9 +168,9 @@ class Call:
     ) -> Iterator[tuple[range, Mapping[str, Any], set[str]]]:
         """For `map`: the rows of each call or calls, the columns that were written, and those that were deleted."""
         kept = [name for name in source.table.views if name not in self.remove_columns]
-        for span, columns, inputs, results in self._calls(source, rows, offset, rank):
+        for span, columns, results in self._calls(source, rows, offset, rank, maps=True):
             written, dropped = (
-                self._from_table(results[0], kept) if columns is None else self._from_rows(columns, inputs, results)
+                self._from_table(results[0], kept) if columns is None else self._from_rows(columns, results)
             )
             count = check_columns(written, ORIGIN) if written else len(span)
             if count != len(span) and (stuck := [name for name in kept if name not in written and name not in dropped]):
@@ -278,33 +200,22 @@ class Call:
         table = result if isinstance(result, pa.Table) else pa.Table.from_pandas(result, preserve_index=False)
         return dict(zip(table.column_names, table.columns, strict=True)), set(kept) - set(table.column_names)
 
-    def _from_rows(self, columns: _Columns, rows: list[Row], results: list[Any]) -> tuple[dict[str, Any], set[str]]:
-        if all(result is None for result in results):
-            return {}, set()
-        updates = []
-        for row, result in zip(rows, results, strict=True):
-            update: Mapping[str, Any] = row.written
-            if self.remove_columns and update:
-                update = {name: value for name, value in update.items() if name not in self.remove_columns}
-            if type(result) is dict or (result is not row and isinstance(result, Mapping)):
-                update = {**update, **result} if update else result
-            elif result is not None and result is not row:
-                raise TypeError(f"The function of map must return a dict or None, not {result!r:.100}")
-            updates.append(update)
-        # Finding edits costs a second decoding, so it is only for a function that hands its input back.
-        edited = columns.edited_in_place() if any(map(operator.is_, rows, results)) else []
-        edited = [name for name in edited if name not in self.remove_columns]
+    def _from_rows(self, columns: Columns, updates: list[dict[str, Any]]) -> tuple[dict[str, Any], set[str]]:
         written, dropped = {}, set()
-        for name in dict.fromkeys(itertools.chain(*updates, edited)):
+        for name in dict.fromkeys(itertools.chain.from_iterable(updates)):
             try:
                 cells = [update[name] for update in updates]
             except KeyError:
-                old = columns[name] if name in columns.names and name not in self.remove_columns else [None] * len(rows)
+                old = (
+                    columns[name]
+                    if name in columns.names and name not in self.remove_columns
+                    else [None] * len(updates)
+                )
                 cells = [update[name] if name in update else old[place] for place, update in enumerate(updates)]
-            if any(cell is _DELETED for cell in cells):
-                if all(cell is _DELETED for cell in cells):
+            if any(cell is DELETED for cell in cells):
+                if all(cell is DELETED for cell in cells):
                     dropped.add(name)
                     continue
-                cells = [None if cell is _DELETED else cell for cell in cells]
+                cells = [None if cell is DELETED else cell for cell in cells]
             written[name] = cells[0] if self.batched else cells
         return written, dropped

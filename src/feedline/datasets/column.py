@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.datasets.media import data_key
 from feedline.datasets.selection import rows_of
 from feedline.datasets.source import TableSource
 
@@ -19,6 +20,9 @@ class Column(Sequence[Any]):
 
     def __init__(self, source: TableSource, path: tuple[str, ...]) -> None:
         self._source, self._path = source, path
+
+    def __fingerprint__(self) -> object:
+        return data_key(self._source.table), self._source.format, self._path
 
     def __len__(self) -> int:
         return len(self._source)

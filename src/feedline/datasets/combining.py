@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from feedline.core.deferred import Deferred
 from feedline.datasets import selection
 from feedline.datasets.columns import end_to_end, side_by_side
 from feedline.datasets.dataset import Dataset
+from feedline.datasets.disk import Saved
 from feedline.datasets.formatting import Format
 from feedline.datasets.info import DatasetInfo
 
@@ -26,6 +28,15 @@ def _are_streams(datasets: Sequence[Any]) -> bool:
     raise ValueError(f"Expected some Datasets or some IterableDatasets, not {kinds}. Of a dict, pick a split.")
 
 
+def _common_format(parts: Sequence[Saved]) -> Format:
+    """As in `datasets`, formats are the same if they choose the same columns, by naming them or by naming none."""
+    first, *others = (
+        dataclasses.replace(format, columns=tuple(sorted(table.views if format.columns is None else format.columns)))
+        for table, format, _, _ in parts
+    )
+    return parts[0].format if all(format == first for format in others) else Format()
+
+
 def concatenate_datasets(
     dsets: Sequence[Any], info: DatasetInfo | None = None, split: str | None = None, axis: int = 0
 ) -> Any:
@@ -36,7 +47,7 @@ def concatenate_datasets(
         return streams.concatenated(dsets, axis, info, split)
     saved = [dataset.as_saved() for dataset in dsets]
     table = (side_by_side if axis else end_to_end)([part.table for part in saved])
-    format = saved[0].format if all(part.format == saved[0].format for part in saved) else Format()
+    format = _common_format(saved)
     return Dataset.from_saved(saved[0]._replace(table=table, format=format, info=info or saved[0].info, split=split))
 
 

@@ -126,8 +126,9 @@ class Dataset(DatasetTransfers):
     ) -> Self:
         """Add or replace the columns that `function` returns, for each row or, if `batched`, for each batch.
 
-        The result is cached under the data, the function and all the user code that it reaches. With
-        `executor="ray"` it runs on the connected cluster, on `num_proc` workers or one for each CPU.
+        The result is reused by a later call if the data, the code and all that the code can read are the same, or if
+        `new_fingerprint` is. Otherwise the `feedline` log says why not. With `executor="ray"` it runs on the connected
+        cluster, on `num_proc` workers or one for each CPU.
 
         >>> dataset.map(lambda batch: tokenizer(batch["text"]), batched=True, num_proc=4)
         """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -32,7 +31,25 @@ lazy_rows = Deferred("feedline.datasets.lazy_rows")  # It extends torch's collat
 _ITERATED_BYTES = 1 << 20
 
 
+def _copied(feature: Any) -> Any:
+    """Class names may be many, and this is called in loops, so they are not copied one by one."""
+    if not isinstance(feature, ClassLabel):
+        return copy.deepcopy(feature)
+    label = copy.copy(feature)
+    label.names = feature.names.copy()
+    return label
+
+
+def _planned(table: Table, format: Format, planning: Planning) -> TableSource:
+    source = TableSource(table, format, planning)
+    if functions := source.by_column:
+        planning.watch(lambda: functions == format.options["transform"])
+    return source
+
+
 class DatasetBase:
+    _last_source: tuple[TableSource, Planning] | None = None
+
     def __init__(
         self, arrow_table: pa.Table | Table, info: DatasetInfo | None = None, split: str | None = None
     ) -> None:
@@ -51,16 +68,19 @@ class DatasetBase:
         return dataset
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
+        return {name: value for name, value in vars(self).items() if name != "_last_source"}
 
     def __fingerprint__(self) -> Any:
-        return data_key(self._table), self._format
+        """What the cache of `map` knows a dataset by, when a function uses one."""
+        return self.__getstate__() | {"_table": data_key(self._table), "info": vars(self.info)}
 
     # Looking at it
 
     @property
     def features(self) -> Features:
-        return self.info.features or Features()
+        """A copy, as in `datasets`, so that it can be edited and given to `cast`."""
+        features = (self.info.features or Features()).items()
+        return Features({name: kind if type(kind) is Value else _copied(kind) for name, kind in features})
 
     @property
     def column_names(self) -> list[str]:
@@ -109,9 +129,16 @@ class DatasetBase:
         }
         return html.table(f"Dataset of {len(self):,} rows", headers, len(self), row)
 
-    @functools.cached_property
+    @property
     def _source(self) -> TableSource:
-        return TableSource(self._table, self._format)
+        """It is kept from one read to the next, unless the transform of a column has changed."""
+        if self._last_source is not None:
+            source, planning = self._last_source
+            if not source.by_column or planning.is_current():
+                return source
+        planning = Planning()
+        self._last_source = _planned(self._table, self._format, planning), planning
+        return self._last_source[0]
 
     def __getitem__(self, key: Any) -> Any:
         """A number gives a row, a slice or list a batch of columns, and a name a column."""
@@ -150,8 +177,10 @@ class DatasetBase:
         return self._source.batches(batch_size, (range(at, min(at + step, end)) for at in range(0, end, step)))
 
     def __plan__(self, planning: Planning) -> Indexed | None:
+        format = self._format
+        planning.watch(lambda: self._format is format)
         plannable = behaves_as(self, DatasetBase) and not self._format.gives_frames
-        return TableSource(self._table, self._format, planning) if plannable else None
+        return _planned(self._table, format, planning) if plannable else None
 
     def unique(self, column: str) -> list[Any]:
         return column_verbs.unique(self._table, column).to_pylist()
@@ -185,7 +214,7 @@ class DatasetBase:
         transform = format_kwargs.get("transform")
         self._table.check([*(format.columns or ()), *(transform if isinstance(transform, Mapping) else ())])
         self._format = format
-        vars(self).pop("_source", None)
+        self._last_source = None
 
     def with_format(
         self,
@@ -220,7 +249,8 @@ class DatasetBase:
         """Apply a function to each batch of columns as it is read, in place of a format.
 
         A dict gives a function for the cells of each column that it names, and the others come as tensors. Transforms
-        of an image column are then fused: `dataset.with_transform({"image": Compose([...])})`.
+        of an image column are then fused: `dataset.with_transform({"image": Compose([...])})`. A function of your own
+        gets the image as it is stored.
         """
         if transform is None:
             self.set_format(None, columns, output_all_columns)

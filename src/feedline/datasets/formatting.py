@@ -114,13 +114,14 @@ class Formatter:
     def batch(self, array: pa.Array, feature: Any, name: str) -> Batch:
         if type(array) is list:
             return Rows(array) if self.type is None else self._objects(array, name)
-        if is_number(array.type) or pa.types.is_boolean(array.type):
+        is_flag = pa.types.is_boolean(array.type)
+        if is_number(array.type) or (is_flag and not array.null_count):
             return self._numbers(array, name)
         if self.type is None and not is_media(feature):
             return Rows(array.to_pylist())
         if isinstance(feature, ArrayND | Opaque):
             return self.batch(array, feature.as_lists() if isinstance(feature, ArrayND) else feature.stored, name)
-        if not isinstance(feature, List | Mapping | Image | Audio):
+        if not (is_flag or isinstance(feature, List | Mapping | Image | Audio)):
             return self._others(array)
         if array.null_count:
             present = iter(self.batch(array.drop_null(), feature, name).rows())
@@ -194,7 +195,7 @@ class Formatter:
     def _numbers(self, array: pa.Array, name: str) -> Batch:
         if self.type is None and (array.null_count or pa.types.is_uint64(array.type)):
             return Rows(array.to_pylist())
-        if array.null_count:
+        if array.null_count and not pa.types.is_floating(array.type):  # Among floats it becomes NaN.
             raise ValueError(
                 f"The column {name!r} has a null, which the {self.type} format cannot hold. Fill it with `map`, drop "
                 "its row with `filter`, or leave the column out with `columns=`."
@@ -234,8 +235,6 @@ class Formatter:
             if isinstance(device, str):
                 device = next((each for each in jax.devices() if str(each) == device), device)
             return map_arrays(value, lambda array: jax.device_put(np.asarray(array), device))
-        if self.type == "numpy":
-            return map_arrays(value, lambda array: array.numpy() if is_tensor(array) else array)
         return value if self.device is None else map_arrays(value, lambda tensor: tensor.to(self.device))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,12 +23,13 @@ from feedline.imaging.canvas import Canvas
 from feedline.imaging.files import paint_files
 from feedline.imaging.images import Images
 from feedline.imaging.program import Program
-from feedline.imaging.steps import Step
+from feedline.imaging.steps import NORMALIZE, TO_RGB, Step, flatten, read
 from feedline.kernels import files, ops
 from feedline.kernels.decode import open_image, to_pixels
 from feedline.storage.paths import PathList
 
 _PLAIN_PNGS = {b"\x08\x00": 1, b"\x08\x02": 3}  # Channels, by bit depth and colour type.
+_TRANSFORMS = ("feedline.imaging.transforms", "torchvision.transforms", "torchvision.transforms.v2")
 
 
 def pil_image(array: Any) -> Pillow.Image:
@@ -110,6 +112,25 @@ def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: boo
         return Column(_arrange(np.ascontiguousarray(canvas.out[:, : planes[0]]), form, channels_last), form)
     each = [canvas.odd.get(number, row)[: planes[number]] for number, row in enumerate(canvas.out)]
     return _rows(each, form, channels_last)
+
+
+def wants_stored_image(transform: Any) -> bool:
+    """Whether a chain has a step of the user's, which may need a palette's indices or all 16 bits of a depth map.
+
+    A chain that asks for RGB, or normalises three channels, is for photos whatever else is in it.
+    """
+    chain = flatten(transform)
+    steps = [step for part in chain for step in read(part) or ()]
+    needs_rgb = any(step.op == TO_RGB or (step.op == NORMALIZE and len(step.fill) == 3) for step in steps)
+    return not needs_rgb and not all(map(_is_stock, chain))
+
+
+def _is_stock(transform: Any) -> bool:
+    """Whether it is one of our transforms or of torchvision's, and holds no function of the user's."""
+    kind = type(transform)
+    if not any(getattr(sys.modules.get(home), kind.__name__, None) is kind for home in _TRANSFORMS):
+        return False
+    return not hasattr(transform, "lambd") and all(map(_is_stock, getattr(transform, "transforms", ())))
 
 
 class TableImages(Images):

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from feedline.datasets.building import Build, materialise
+from feedline.datasets.copies import copy_of
 from feedline.datasets.encoding import Block, columns_of, encode_columns
 from feedline.datasets.features import Features
 from feedline.datasets.progress import progress_bar
@@ -50,7 +51,7 @@ def from_frame(frame: Any, features: Features | None, preserve_index: bool | Non
 def row_blocks(rows: Iterable[Mapping[str, Any]], features: Features | None, origin: str) -> Iterator[Block]:
     """Blocks start small, and grow for as long as that keeps them within BLOCK_BYTES."""
     remaining, done, size = iter(rows), 0, 16
-    while part := [dict(row) if type(row) is dict else row for row in itertools.islice(remaining, size)]:
+    while part := list(map(copy_of, itertools.islice(remaining, size))):
         block = _block(columns_of(part), features, origin, done)
         yield block
         done += len(part)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from feedline.core import generators
 from feedline.core.digest import digest
@@ -18,10 +19,10 @@ from feedline.datasets.building import Build, is_caching_enabled, materialise
 from feedline.datasets.columns import cast_table
 from feedline.datasets.encoding import Block, no_columns
 from feedline.datasets.features import Features
-from feedline.datasets.fingerprint import Fingerprint
 from feedline.datasets.formatting import Format
 from feedline.datasets.media import data_key
 from feedline.datasets.progress import progress_bar
+from feedline.datasets.reuse import Reuse
 from feedline.datasets.source import TableSource
 from feedline.datasets.table import BLOCK_BYTES, Table
 from feedline.execution.cluster import Cluster, connected_ray
@@ -55,6 +56,10 @@ class Settings:
         return Processes(worker, self.num_proc, None, spare=4) if self.num_proc and self.num_proc > 1 else None
 
 
+def _cuda_generators() -> list[list[int]]:
+    return [state.tolist() for state in torch.cuda.get_rng_state_all()] if torch.cuda.is_initialized() else []
+
+
 @dataclass
 class _Worker:
     """The global generators are seeded for each task, so draws are the same on any number of workers."""
@@ -81,10 +86,10 @@ class _Worker:
     def compute(self, rows: range) -> Outcome:
         """The report says whether the function drew."""
         stream = generators.Private.seeded(self.seed, rows.start)
-        before = stream.state
+        before, on_devices = stream.state, _cuda_generators()
         with stream:
             value = (self.call.keep if self.filters else self.call.apply)(self.source, rows, 0, self.rank)
-        return Outcome(value, None, not stream.state.equals(before))
+        return Outcome(value, None, not stream.state.equals(before) or _cuda_generators() != on_devices)
 
 
 def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Outcome]]:
@@ -114,25 +119,39 @@ def _task_rows(source: TableSource, call: Call, settings: Settings) -> int:
     return max(rows // call.batch_size, 1) * call.batch_size if call.batched else rows
 
 
+def _key(table: Table, reuse: Reuse, settings: Settings, filters: bool) -> list[object] | None:
+    if settings.keep_in_memory or not is_caching_enabled():
+        reuse.refuse("keep_in_memory is set" if settings.keep_in_memory else "caching is disabled")
+        return None
+    if (key := reuse.key()) is None:
+        return None
+    # A worker changes only its own copy of the function, unseen. What it then gives depends on the rows that it gets.
+    sharing = repr((settings.num_proc, settings.executor, settings.writer_batch_size))
+    return [filters, data_key(table), key, sharing if settings.new_fingerprint is None else ""]
+
+
 def _run(table: Table, format: Format, call: Call, settings: Settings, filters: bool) -> tuple[Table, dict[str, Any]]:
-    if call.input_columns is not None:
-        format = dataclasses.replace(format, columns=None if format.type == "custom" else tuple(call.input_columns))
+    # As in `datasets`, the function sees all the columns, whichever the format has chosen for reading.
+    chosen = None if call.input_columns is None or format.type == "custom" else tuple(call.input_columns)
+    format = dataclasses.replace(format, columns=chosen, output_all_columns=False)
     source = TableSource(table, format)
-    fingerprint = Fingerprint(settings.new_fingerprint or (call, format, call.with_rank and settings.num_proc))
-    cached = fingerprint.digest is not None and is_caching_enabled() and not settings.keep_in_memory
+    reuse = Reuse("filter" if filters else "map", call, format, settings.new_fingerprint)
+    key = _key(table, reuse, settings, filters)
 
     def blocks(build: Build) -> Iterator[Block]:
+        if key is not None:
+            reuse.missed(looked=settings.load_from_cache_file is not False)
         seed, drew = int(digest(generators.snapshot())[:15], 16), False
         tasks = table.spans(_task_rows(source, call, settings))
+        worker = _Worker(source, call, filters, seed, rank=0 if settings.num_proc else None)
         with progress_bar(settings.desc or ("Filter" if filters else "Map"), len(table)) as bar:
-            for rows, (value, _, draws) in _outcomes(_Worker(source, call, filters, seed), tasks, settings):
+            for rows, (value, _, draws) in _outcomes(worker, tasks, settings):
                 drew |= draws
                 yield from [Block.of(pa.table({"keep": value}))] if filters else _noted(value, build.notes)
                 bar.update(len(rows))
         if drew:
             generators.seed(seed)  # The next call draws anew.
-        # A function that returns nothing is called for its effects.
-        build.repeatable = not (drew or fingerprint.had_effects) and (filters or build.notes.get("wrote", False))
+        build.repeatable = key is not None and reuse.may_keep(drew, wrote=filters or build.notes.get("wrote", False))
 
     def complete(block: Block, features: Features) -> Block:
         """Where the function has left a column alone, it has the values that it had."""
@@ -153,7 +172,6 @@ def _run(table: Table, format: Format, call: Call, settings: Settings, filters: 
         build.blocks = blocks(build)
         return build
 
-    key = [filters, data_key(table), fingerprint.digest] if cached else None
     return materialise(make, key, reuse=settings.load_from_cache_file is not False, in_memory=settings.keep_in_memory)
 
 
@@ -172,9 +190,11 @@ def _noted(results: list[Mapped], notes: dict[str, Any]) -> Iterator[Block]:
 def map_table(table: Table, format: Format, call: Call, settings: Settings, drop_last_batch: bool = False) -> Table:
     if drop_last_batch and call.batched:
         table = table.select(range(len(table) // call.batch_size * call.batch_size))
+    call = dataclasses.replace(call, merges_input=format.type is None and call.input_columns is None)
     written, notes = _run(table, format, call, settings, filters=False)
     result = table.only([name for name in table.views if name not in call.remove_columns]).updated(written)
-    result = result.only([name for name in result.views if name not in notes.get("dropped", ())])
+    order = table.views | result.views  # A column that is removed and returned keeps its place.
+    result = result.only([name for name in order if name in result.views and name not in notes.get("dropped", ())])
     if call.features is not None and len(table) == 0:
         return Table.in_memory(pa.schema(call.features.type).empty_table(), call.features)
     return result if call.features is None else cast_table(result, call.features)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -86,6 +85,9 @@ def data_key(table: Table) -> str:
     for name in (name for name, feature in table.features.items() if is_media(feature)):
         for chunk in table.views[name].store.chunks[0]:
             for path in linked_files(chunk, table.features[name]):
-                with contextlib.suppress(OSError):
-                    versions.append(os.stat(path).st_ctime_ns)
+                try:
+                    status = os.stat(path)
+                    versions += [status.st_ctime_ns, status.st_mtime_ns, status.st_size]
+                except OSError:
+                    versions.append(-1)
     return digest([table.fingerprint(), np.array(versions, np.int64)])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import compute as pc
 
 from feedline.core.read_ahead import map_ahead, read_ahead
 from feedline.datasets.building import Build, materialise
@@ -110,7 +112,8 @@ def read_files(
         if isinstance(reader, CsvReader):
             reader.finish()
 
-    filters = str(options.get("filters"))
+    filters = options.get("filters")
+    filters = pickle.dumps(filters) if isinstance(filters, pc.Expression) else str(filters)  # Its text is abridged.
     key = [builder, [file.version() for file in files], repr(reader), filters, features and features.to_dict()]
     while True:
         with contextlib.suppress(ReadAgain):

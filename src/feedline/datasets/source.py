@@ -32,7 +32,7 @@ class Converted(Batch):
         self.batch, self.formatter = batch, formatter
 
     def rows(self) -> list[Any]:
-        return self.formatter.convert(self.batch.rows()) if self.formatter.converts else self.batch.rows()
+        return self.formatter.convert(self.batch.rows())
 
     def cut(self, start: int, stop: int) -> Batch:
         return Converted(self.batch.cut(start, stop), self.formatter)
@@ -42,39 +42,36 @@ class Converted(Batch):
 
 
 def as_batch(values: Any) -> Batch:
-    """One column that user code has returned."""
+    """One column that user code has returned. It is copied, since the next call may refill it."""
     if is_tensor(values):
-        return Column(values, "tensor")
+        return Column(values.clone(), "tensor")
     if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
-        return Column(values, "numpy")
+        return Column(values.copy(), "numpy")
     return Rows(list(values))
 
 
 class TableSource:
-    """With `tensors_only`, the NumPy and JAX formats are collated to tensors, as torch's loader does."""
-
-    def __init__(
-        self, table: Table, format: Format, planning: Planning | None = None, tensors_only: bool = False
-    ) -> None:
+    def __init__(self, table: Table, format: Format, planning: Planning | None = None) -> None:
         self.table, self.format = table, format
         transform = format.options.get("transform")
-        self.by_column: Mapping[str, Any] = transform if isinstance(transform, Mapping) else {}
+        self.by_column: dict[str, Any] = dict(transform) if isinstance(transform, Mapping) else {}
         self.transform = None if isinstance(transform, Mapping) else transform
         self.formatter = Formatter("torch") if self.by_column else _PYTHON
         if format.type in ("torch", "numpy", "jax"):
             self.formatter = Formatter(format.type, **format.options)
-        self._wraps = self.formatter.converts or (format.type == "numpy" and not tensors_only)
         chosen = table.views if format.columns is None else set(format.columns)
         self.formatted = dict.fromkeys(name for name in table.views if name in chosen)
-        self.names = list(table.views if format.output_all_columns else self.formatted)
+        self.names = list(self.formatted | dict.fromkeys(table.views) if format.output_all_columns else self.formatted)
         self._images = {name: self._plan_images(name, planning) for name in self.by_column if name in self.formatted}
 
     def _plan_images(self, name: str, planning: Planning | None) -> Any:
         feature = self.table.features[name]
         if not (isinstance(feature, Image) and feature.decode and feature.mode in (None, "L", "RGB")):
             return None
-        from feedline.datasets.images import TableImages
+        from feedline.datasets.images import TableImages, wants_stored_image
 
+        if feature.mode is None and wants_stored_image(self.by_column[name]):
+            return None
         view = self.table.views[name]
         if not isinstance(view, View):  # A piece of a stream.
             view = View.of([InMemory(self.table.only([name]).arrow(range(len(self.table))))], name)
@@ -107,7 +104,7 @@ class TableSource:
             if not self.names:
                 return Rows([{} for _ in rows])
             record = Record([self.column(name, rows, key) for name in self.names], self.names)
-            return Converted(record, self.formatter) if self._wraps else record
+            return Converted(record, self.formatter) if self.formatter.converts else record
         result = self.transformed(rows)
         if (
             not isinstance(result, Mapping)
