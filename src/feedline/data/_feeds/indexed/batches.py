@@ -167,7 +167,7 @@ class IndexedBatches(Batches):
             else:
                 self._run_out()
                 return None
-            if report is not None:
+            if type(report) is Report:
                 self._record(worker, report)
             if error is not None:
                 try:

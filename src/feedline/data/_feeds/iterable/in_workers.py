@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from feedline.core.errors import locate
 from feedline.data._feeds.iterable.cursor import CopyCursor, carried_over
-from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening
+from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening, Report
 from feedline.data._loader.passes import Batches, Position, State
 from feedline.data._loader.workers import Workers
 from feedline.execution.executor import Outcome, WorkerDiedError
@@ -70,6 +70,8 @@ class WorkerBatches(Batches):
         if isinstance(outcome.error, WorkerDiedError):
             self._prefetcher.stop()
             raise locate(outcome.error, f"each time, in batch {job[0]} of {type(self._dataset).__name__}")
+        if type(outcome.report) is not Report:  # The worker could not start, or could not send its batch.
+            outcome = outcome._replace(report=Report(self.copies[worker]))
         return worker, outcome
 
     def _receive_round(self) -> None:
@@ -96,8 +98,7 @@ class WorkerBatches(Batches):
             if self._compared:
                 self._receive_round()
             worker, (batch, error, report) = self._received.popleft() if self._received else self._receive()
-            was_done = self.copies[worker].done
-            if not was_done and report is not None and (error is None or report.cursor.batches):
+            if not self.copies[worker].done and (error is None or report.cursor.batches > self.copies[worker].batches):
                 self._advance(worker, report.cursor)
             self._fill()
             if error is not None:
