@@ -57,9 +57,7 @@ def copies(monkeypatch):
         return [leaf.clone() for leaf in batch]
 
     monkeypatch.setattr(Mover, "_move", move)
-    monkeypatch.setattr(
-        "feedline.data._loader.resources.Resources.mover", lambda kept, _: Mover(torch.device("cpu"), kept.pool)
-    )
+    monkeypatch.setattr("feedline.data._loader.resources.Resources.mover", lambda *_: Mover(torch.device("cpu"), None))
     return noted
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from feedline.core import buffers
-from feedline.core.indexed import is_defined_as
 from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
 
 _NUMERIC = frozenset("biufc")
+_STOCK_KINDS = {*stock_collators, str, bytes, (np.bool_, np.number, np.object_)}  # The keys of torch's table.
 _CHECKED_BYTES = 512  # Checking smaller tensors one by one costs more than a leased buffer saves.
 
 
@@ -35,8 +35,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 def collates_as_stock() -> bool:
-    """Whether torch's table of collators is as torch made it. If not, samples must go through it one by one."""
-    return collate_fn_map in (_STOCK_TABLE, _WORKERS_TABLE)
+    """Whether tensors, arrays, numbers and their containers collate as torch has it. Users can change its table."""
+    same = all(collate_fn_map.get(kind) in (stock, _FASTER[stock]) for kind, stock in stock_collators.items())
+    return same and not any(issubclass(container, kind) for kind in collate_fn_map for container in (dict, list, tuple))
 
 
 def _collate(batch: Sequence[Any]) -> Any:
@@ -45,7 +46,7 @@ def _collate(batch: Sequence[Any]) -> Any:
     collator = collate_fn_map.get(kind)  # Users extend torch's table, and their entries come first.
     if collator is not None:
         return _FASTER.get(collator, collator)(batch, collate_fn_map=collate_fn_map)
-    plain = len(collate_fn_map) == len(_STOCK_TABLE)  # An added entry, such as `Mapping`, may take in these types.
+    plain = collate_fn_map.keys() <= _STOCK_KINDS  # An added entry, such as `Mapping`, may take in these types.
     if plain and kind is dict:
         return {key: _collate([sample[key] for sample in batch]) for key in first}
     if plain and (kind is tuple or kind is list):
@@ -100,12 +101,6 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     stock_collators[int]: _numbers(np.int64, stock_collators[int]),
     stock_collators[float]: _numbers(np.float64, stock_collators[float]),
 }
-_STOCK_TABLE = {
-    kind: collator
-    for kind, collator in collate_fn_map.items()
-    if is_defined_as(collator, stock_collate.__module__, getattr(collator, "__name__", ""))
-}
-_WORKERS_TABLE = _STOCK_TABLE | {torch.Tensor: stack_tensors}
 
 
 def _form(value: Any) -> str:

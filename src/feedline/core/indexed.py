@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.core.arena import Arena
 from feedline.core.batch import Batch, Indices
+from feedline.core.deferred import is_tensor
 from feedline.core.destination import Destination
 from feedline.core.keys import RandomKey, draw_seed
 
@@ -61,6 +62,7 @@ class Planning:
         self.destination = destination  # Set if batches go through `default_collate` and then to a device.
         self.collated = False  # Whether the samples will go through `default_collate`.
         self.live = False  # Whether the loader has no workers, so that a change must show in the next batch.
+        self.calls_user_code = True  # Whether the last plan does.
         self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
         self.shelves: dict[int, tuple[Any, Any]] = {}  # The device's caches, by their places in the plan.
         self._kept: list[tuple[Any, Any]] = []
@@ -69,7 +71,7 @@ class Planning:
 
     def __getstate__(self) -> dict[str, Any]:
         """What is on the device stays with this process."""
-        return vars(self) | {"shelves": {}, "_watched": []}
+        return vars(self) | {"shelves": {}}
 
     def restart(self) -> Planning:
         self._cursor, self._watched = 0, []
@@ -79,7 +81,7 @@ class Planning:
         """Note a quick test of whether a setting that the plan has copied, such as a transform, is still the same.
 
         Without workers, torch reads the dataset anew for each batch. So such a loader runs these tests before each
-        batch, and plans again if one fails.
+        batch, and plans again if one fails. So does a worker process in which user code runs.
         """
         self._watched.append(unchanged)
 
@@ -139,6 +141,17 @@ def behaves_as(dataset: Any, base: type) -> bool:
         and all(is_unpatched(base, name) for name in _READING)
         and "__getitems__" not in getattr(dataset, "__dict__", ())
     )
+
+
+def as_it_is_now(values: Any) -> Any:
+    """A copy of a list, an array or a tensor, as a forked worker has one. Threads would see later edits.
+
+    Memory that belongs to something else may be shared on purpose, so that workers do see edits. It is not copied.
+    """
+    if is_tensor(values):
+        private = values.is_cpu and values.untyped_storage().resizable() and not values.is_shared()
+        return values.clone() if private and not values.requires_grad else values
+    return values.copy() if type(values) is list or (type(values) is np.ndarray and values.flags.owndata) else values
 
 
 def take_outside_loader(source: Indexed, indices: Sequence[int]) -> list[Any]:

@@ -63,8 +63,8 @@ class PinnedPool(buffers.BufferPool):
     which hides that storage, so each tensor must go through `pinned`. User code must never get these buffers.
     """
 
-    def __init__(self, spare: int, index: int) -> None:
-        super().__init__(spare)
+    def __init__(self, index: int) -> None:
+        super().__init__(spare=0)
         self.index = index  # Pinning needs a context, and a new thread would make one on device 0.
         self._blocks: dict[int, torch.UntypedStorage] = {}  # Those that an array is on, by address.
 
@@ -153,16 +153,16 @@ class _Started(NamedTuple):
 
 
 class Mover:
-    """`device` is None if batches are only to be pinned."""
+    """`device` is None if batches are only to be pinned, and `pool` is None if they are not."""
 
-    def __init__(self, device: torch.device | None, pool: buffers.BufferPool) -> None:
+    def __init__(self, device: torch.device | None, pool: PinnedPool | None) -> None:
         self._device, self._pool = device, pool
         self._side = SideStream(device)  # For copies.
         self.working = SideStream(device)  # For making batches.
         self._thread: ThreadPoolExecutor | None = None
 
     def _pin(self, leaf: Any) -> Any:
-        if not isinstance(self._pool, PinnedPool):
+        if self._pool is None:
             return leaf
         if isinstance(leaf, torch.Tensor):
             return self._pool.pinned(leaf) if leaf.is_cpu else leaf
@@ -178,7 +178,7 @@ class Mover:
         return source.to(self._device, non_blocking=self._device.type == "cuda")
 
     def _move(self, batch: Any) -> Any:
-        with torch.accelerator.device_index(getattr(self._pool, "index", None)), self._side.used():
+        with torch.accelerator.device_index(None if self._pool is None else self._pool.index), self._side.used():
             return map_leaves(self._pin, batch, "pin_memory") if self._device is None else map_leaves(self._send, batch)
 
     def start(self, batch: Any) -> Any:

@@ -25,10 +25,11 @@ from feedline.storage.paths import PathList
 
 _PNG_COLOUR_TYPE = 25  # Its offset in the file.
 _IN_COLOUR = 2  # A bit of the colour type.
+_PROBES = 32
 
 
 class Paths(Protocol):
-    """A `PathList`, or paths that are read where they lie. Equal ones share their place in the cache."""
+    """A `PathList`, or paths that are read where they lie."""
 
     def __len__(self) -> int: ...
 
@@ -82,7 +83,9 @@ class ImageFiles(Images):
         exif: bool = True,
     ) -> None:
         self.paths, self.exif = paths, exif
-        super().__init__(transform, planning, (paths, exif, type(self), kind), kind, channels)
+        # A few paths tell whether the cache is worth keeping. Each image in it is checked against its file anyway.
+        probes = [paths[index] for index in range(0, len(paths), len(paths) // _PROBES + 1)]
+        super().__init__(transform, planning, (len(paths), probes, exif, type(self), kind), kind, channels)
 
     def __len__(self) -> int:
         return len(self.paths)

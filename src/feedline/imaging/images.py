@@ -60,6 +60,9 @@ class Transformed(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
+    def identity(self) -> list[Any]: ...
+
+    @abstractmethod
     def _name(self, index: int) -> str:
         """Where an error is."""
 

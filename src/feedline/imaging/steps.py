@@ -249,7 +249,7 @@ def _runs_as_written(transform: Any) -> bool:
     """Whether it does just what the source of its class says."""
     if isinstance(transform, torch.nn.Module) and has_hooks(transform):
         return False
-    kind = type(transform)
+    kind: type = type(transform)
     methods = tuple(getattr(kind, name, None) for name in _METHODS)
     return vars(transform).keys().isdisjoint(_METHODS) and _class_is_unpatched(kind, methods)
 

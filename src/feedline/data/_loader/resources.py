@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ from feedline.data._loader.placement import Place
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.stats import Tally
 from feedline.execution.cluster import Cluster
-from feedline.execution.device import Mover, PinnedPool, usable_device
+from feedline.execution.device import Mover, PinnedPool, pinning_index, usable_device
 from feedline.execution.executor import Executor, Worker
 from feedline.execution.inline import Inline
 from feedline.execution.processes import Processes
@@ -39,10 +38,11 @@ class Resources:
         self._planned_for: tuple[Any, Any] = False, None  # The cache and the destination of `planning`.
         self._moving: tuple[Any, Any] = None, None  # Those of the mover.
         self._mover: Mover | None = None
+        self._plain = BufferPool(spare=4)
+        self._pinned: PinnedPool | None = None
         self._persistent: Executor | None = None
         self._reclaim: weakref.WeakMethod[Callable[[], None]] | None = None
         self.planning = Planning()
-        self.pool = BufferPool(spare=4)
         self.quorum = Quorum()
         self.tally: Tally | None = None  # Of the latest pass.
         self.skipped: dict[str, Any] = {}
@@ -58,22 +58,20 @@ class Resources:
         return self.planning
 
     def mover(self, settings: Settings) -> Mover | None:
-        """It also chooses the pool that batches are made in."""
         device = None if settings.device is None else usable_device(settings.device)
         if device is not None and device.type == "cpu" and not (settings.device_cache or settings.device_decode):
             device = None
-        if settings.pin_memory and not torch.accelerator.is_available():
-            warnings.warn("pin_memory is set, but there is no accelerator, so memory is not pinned.", stacklevel=7)
-        pins = settings.pin_memory if device is None else device.type == "cuda"
-        pins = pins and torch.accelerator.is_available() and not torch.backends.mps.is_available()
-        index = None
-        if pins:
-            index = torch.accelerator.current_device_index() if device is None else device.index
+        index = pinning_index(device, settings.pin_memory)
         if self._moving != (device, index):
-            self.pool = BufferPool(spare=4) if index is None else PinnedPool(4, index)
-            self._moving = (device, index)
-            self._mover = Mover(device, self.pool) if pins or device else None
+            self._moving, self._pinned = (device, index), None if index is None else PinnedPool(index)
+            self._mover = Mover(device, self._pinned) if device or self._pinned else None
         return self._mover
+
+    @property
+    def pool(self) -> BufferPool:
+        """What batches are made in. That is pinned memory only if no user code can get hold of it on the way."""
+        built_in = self.planning.collated and not self.planning.calls_user_code
+        return self._pinned if self._pinned is not None and built_in else self._plain
 
     def new_executor(self, settings: Settings, worker: Worker, place: Place, count: int) -> Executor:
         ahead = settings.prefetch_factor or 2
@@ -83,7 +81,7 @@ class Resources:
             return Processes(worker, count, settings.multiprocessing_context, spare=ahead + 4)
         if place == "inline":
             return Inline(lambda jobs: list(worker.run(jobs)))
-        self.pool.spare = count * (ahead + 1) + 2
+        self._plain.spare = count * (ahead + 1) + 2
         return Threads(worker, count)
 
     def lend_persistent(self, settings: Settings, worker: Worker, reclaim: Callable[[], None]) -> Executor:

@@ -118,6 +118,7 @@ class FileDataset(VisionDataset):
         if latest is None or not latest[0].is_current():
             planning = Planning()
             planning.live = True
+            planning.watch_attributes(weakref.proxy(self), *_SETTINGS)  # A cycle would keep the dataset alive.
             latest = self._latest = planning, self._indexed(planning)
         return take_outside_loader(latest[1], [operator.index(index)])[0]
 
@@ -125,8 +126,6 @@ class FileDataset(VisionDataset):
         return vars(self)
 
     def _indexed(self, planning: Planning) -> Labelled:
-        # The dataset may keep this plan, and a cycle would keep both alive.
-        planning.watch_attributes(weakref.proxy(self), *_SETTINGS)
         paths, labels = self._samples.columns(planning)
         if self._loader is not None:
             return Labelled(LoadedFiles(paths, self.transform, self._loader, planning), labels, self.target_transform)
@@ -134,6 +133,7 @@ class FileDataset(VisionDataset):
         return Labelled(images, labels, self.target_transform)
 
     def __plan__(self, planning: Planning) -> Indexed | None:
+        planning.watch_attributes(self, *_SETTINGS)
         known = behaves_as(self, FileDataset) and holds_plainly(self, "transform", "target_transform")
         return self._indexed(planning) if known else None
 

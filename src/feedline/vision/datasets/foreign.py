@@ -49,7 +49,8 @@ def _plan_folder(dataset: Any, planning: Planning) -> Indexed | None:
         path, _ = dataset.samples[0]
         os.fspath(path), os.fspath(dataset.root)
         paths, labels = columns_of(dataset.samples, dataset.root, planning)
+        images = plan_files(paths, dataset.transform, dataset.loader, planning)
     except (AttributeError, LookupError, TypeError, ValueError):  # The samples are something else than labelled paths.
         return None
     planning.watch_attributes(dataset, *_FOLDER_ATTRIBUTES)
-    return Labelled(plan_files(paths, dataset.transform, dataset.loader, planning), labels, dataset.target_transform)
+    return Labelled(images, labels, dataset.target_transform)

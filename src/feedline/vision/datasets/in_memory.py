@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from feedline.core.batch import Batch, Column, Indices, Rows
-from feedline.core.indexed import Indexed, Planning, behaves_as
+from feedline.core.indexed import Indexed, Planning, as_it_is_now, behaves_as
 from feedline.imaging.arrays import ImageArray, holds_images
 from feedline.vision.datasets.base import Transform, VisionDataset, holds_plainly
 from feedline.vision.datasets.labelled import Labelled
@@ -20,19 +20,12 @@ from feedline.vision.datasets.labelled import Labelled
 ATTRIBUTES = ("data", "targets", "transform", "target_transform")  # What a sample is made from.
 
 
-def _as_they_are_now(labels: Any) -> Any:
-    """A copy, unless they may be in memory that is shared on purpose, where torch's workers would see edits too."""
-    if type(labels) is torch.Tensor:
-        return labels if labels.is_shared() else labels.clone()
-    return labels.copy() if type(labels) is list or (type(labels) is np.ndarray and labels.flags.owndata) else labels
-
-
 class LabelledArray(Labelled):
     """The images are neither copied nor converted ahead, so making one is cheap and it sees edits to `data`."""
 
     def __init__(self, dataset: Any, int_labels: bool, planning: Planning) -> None:
         planning.watch_attributes(dataset, *ATTRIBUTES)
-        labels = dataset.targets if planning.live else _as_they_are_now(dataset.targets)
+        labels = dataset.targets if planning.live else as_it_is_now(dataset.targets)
         super().__init__(ImageArray(dataset.data, dataset.transform, planning), labels, dataset.target_transform)
         self.int_labels = int_labels
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
 import os
 import weakref
@@ -17,7 +18,6 @@ from feedline.core.indexed import Planning
 from feedline.imaging.files import Paths
 from feedline.storage.paths import PathList
 
-_PROBES = 64  # The paths by which a list is told from one in another order.
 Root = str | os.PathLike[str]
 
 
@@ -39,7 +39,6 @@ class ListedPaths:
 
     def __init__(self, samples: Sequence[Any], root: Root) -> None:
         self._samples, self._root, self._length = samples, root, len(samples)
-        self._probes = [self[index] for index in range(0, self._length, self._length // _PROBES + 1)]
 
     def __len__(self) -> int:
         return self._length
@@ -47,10 +46,6 @@ class ListedPaths:
     def __getitem__(self, index: int) -> Any:
         path, _ = self._samples[index]
         return path
-
-    def __eq__(self, other: object) -> bool:
-        """This only decides whether the cache is worth keeping. Each image in it is checked against its file."""
-        return isinstance(other, ListedPaths) and (self._length, self._probes) == (other._length, other._probes)
 
     def identity(self) -> list[Any]:
         return _pack_paths(self._samples, self._root).identity()
@@ -101,12 +96,13 @@ def columns_of(samples: Sequence[Any], root: Root, planning: Planning) -> tuple[
     """The paths and labels of a list of pairs. Workers get them as they are now, as they do in torch."""
     length = len(samples)
     planning.watch(lambda: len(samples) == length)
-    if not planning.live and type(samples) is list:
-        if (snapshot := _Snapshot.of(samples, root)) is not None:
-            planning.keep(snapshot, lambda: None)  # So that it lasts until the next epoch's plan.
-            return snapshot.paths, snapshot.labels
-        return ListedPaths(copy := samples.copy(), root), ListedLabels(copy)
-    return ListedPaths(samples, root), ListedLabels(samples)
+    copies = not planning.live and type(samples) is list
+    snapshot = _Snapshot.of(samples, root) if copies else None  # type: ignore[arg-type]
+    planning.keep(snapshot, lambda: None)  # So that it lasts until the next epoch's plan.
+    if snapshot is not None:
+        return snapshot.paths, snapshot.labels
+    pairs = list(map(copy.copy, samples)) if copies else samples
+    return ListedPaths(pairs, root), ListedLabels(pairs)
 
 
 class Samples(MutableSequence[Any]):

@@ -5,6 +5,7 @@ A dataset of ours plans itself, through `__plan__`. torch's and torchvision's cl
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -12,12 +13,15 @@ import numpy as np
 import torch
 import torch.utils.data as stock
 
-from feedline.core.indexed import Indexed, Planning, as_indices, behaves_as
+from feedline.core.collate import collates_as_stock
+from feedline.core.indexed import Indexed, Planning, as_indices, as_it_is_now, behaves_as
 from feedline.core.stacking import fields_of
-from feedline.data._feeds.indexed.sources import Called, Joined, Listed, Picked, Rowwise, Zipped
+from feedline.data._feeds.indexed.sources import ByRows, Called, Following, Joined, Listed, Picked, Rowwise, Zipped
 from feedline.data.dataset import ConcatDataset, TensorDataset
 
 _PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
+# Labels, weights and small arrays are copied for workers, since a loop may edit them. Large data would cost too much.
+_LABEL_BYTES, _SMALL_BYTES = 16, 1 << 20
 
 
 def _is_dense(data: Any) -> bool:
@@ -34,7 +38,7 @@ def _plain_bytes(sample: Any) -> int | None:
 
 
 def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | None:
-    source, listed = plan(_watched(subset, "dataset", planning), planning), _watched(subset, "indices", planning)
+    source, listed = _plan_part(_watched(subset, "dataset", planning), planning), _watched(subset, "indices", planning)
     indices = planning.keep(listed, lambda: as_indices(listed)) if type(listed) in (list, range) else as_indices(listed)
     # User code must get the kind of index that it would get from torch, such as a tensor.
     if indices is None or (isinstance(source, Called) and type(listed[0]) is not int):
@@ -47,8 +51,10 @@ def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | Non
 
 def _plan_rows(data: Any, planning: Planning) -> Indexed:
     if isinstance(data, torch.Tensor):  # Assigning to its `data` moves it to other memory.
-        address = data.data_ptr()
-        planning.watch(lambda: data.data_ptr() == address)
+        tensor, address = data, data.data_ptr()
+        planning.watch(lambda: tensor.data_ptr() == address)
+    if planning.collated and not planning.live and data.nbytes <= max(_LABEL_BYTES * len(data), _SMALL_BYTES):
+        data = as_it_is_now(data)
     return Rowwise(data, planning.destination)
 
 
@@ -66,7 +72,9 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if hasattr(type(dataset), "__plan__"):
         return dataset.__plan__(planning)
     if type(dataset) in (list, tuple, range) and dataset and (size := _plain_bytes(dataset[0])) is not None:
-        return Listed(dataset, planning.collated, size)
+        return Listed(
+            as_it_is_now(dataset) if planning.collated and not planning.live else dataset, planning.collated, size
+        )
     if _is_dense(dataset):
         return _plan_rows(dataset, planning)
     if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
@@ -77,12 +85,12 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
         return _plan_subset(dataset, planning)
     if behaves_as(dataset, ConcatDataset) or behaves_as(dataset, stock.ConcatDataset):
         parts = _watched(dataset, "datasets", planning)
-        return Joined([plan(part, planning) for part in parts], _watched(dataset, "cumulative_sizes", planning))
+        return Joined([_plan_part(part, planning) for part in parts], _watched(dataset, "cumulative_sizes", planning))
     if behaves_as(dataset, stock.StackDataset):
         parts = _watched(dataset, "datasets", planning)
         if isinstance(parts, dict):
-            return Zipped([plan(part, planning) for part in parts.values()], list(parts))
-        return Zipped([plan(part, planning) for part in parts])
+            return Zipped([_plan_part(part, planning) for part in parts.values()], list(parts))
+        return Zipped([_plan_part(part, planning) for part in parts])
     modules = {kind.__module__ for kind in type(dataset).__mro__}
     if "datasets.arrow_dataset" in modules:
         from feedline.datasets.hf import plan_theirs
@@ -97,6 +105,22 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     return None
 
 
-def plan(dataset: Any, planning: Planning) -> Indexed:
+def _plan_part(dataset: Any, planning: Planning) -> Indexed:
     source = _plan_known(dataset, planning)
     return Called(dataset, planning.collated) if source is None else source
+
+
+def _plan_in_worker(dataset: Any, planning: Planning) -> Indexed:
+    planning.live = True  # User code that has changed the dataset once will do so again.
+    return plan(dataset, planning.restart())
+
+
+def plan(dataset: Any, planning: Planning) -> Indexed:
+    own_collators = planning.collated and not collates_as_stock()
+    source = _plan_part(dataset, planning)
+    if own_collators:
+        source = Called(dataset) if type(source) is Called else ByRows(source)
+    planning.calls_user_code = bool(source.traits().user_code)
+    if planning.live or isinstance(source, Called) or (planning.collated and not planning.calls_user_code):
+        return source
+    return Following(source, planning.is_current, functools.partial(_plan_in_worker, dataset, planning))

@@ -145,6 +145,46 @@ class Rowwise:
         return [len(self.data), self.data[::step]]
 
 
+class _Wrapping:
+    def __init__(self, source: Indexed) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def traits(self) -> Traits:
+        return self.source.traits()
+
+    def identity(self) -> list[Any]:
+        return self.source.identity()
+
+
+class ByRows(_Wrapping):
+    """A source whose samples must be collated one by one, since the user has changed torch's table of collators."""
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        return Rows(self.source.take(indices, key).rows())
+
+    def traits(self) -> Traits:
+        return self.source.traits() + Traits(user_code=("a collator in default_collate_fn_map",))
+
+
+class Following(_Wrapping):
+    """A source that a worker process plans again once user code has changed that worker's copy of the dataset.
+
+    A `collate_fn` that picks the image size of the next batch does so.
+    """
+
+    def __init__(self, source: Indexed, is_current: Callable[[], bool], plan_again: Callable[[], Indexed]) -> None:
+        super().__init__(source)
+        self._is_current, self._plan_again = is_current, plan_again
+
+    def take(self, indices: Indices, key: RandomKey) -> Batch:
+        if torch.utils.data.get_worker_info() is not None and not self._is_current():
+            self.source = self._plan_again()
+        return self.source.take(indices, key)
+
+
 class Picked:
     """A subset. Saved states know some by the name that they have when they are `Called`."""
 
