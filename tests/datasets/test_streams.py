@@ -220,7 +220,7 @@ def test_an_error_names_its_row_and_comes_after_the_rows_before_it(sources, work
             sources["parquet"]().map(lambda row: {"ids": 1 // (row["id"] - 40)}), 4, num_workers=workers
         ):
             seen += batch["id"].tolist()
-    assert (seen, multiprocessing.active_children()) == (list(range(32)), [])
+    assert (seen, multiprocessing.active_children()) == (list(range(40)), [])
 
 
 def test_a_lambda_runs_under_spawn(sources):

@@ -21,6 +21,17 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return torch.randint(-(2**62), 2**62, (), generator=generator, device="cpu").item() + 2**62  # type: ignore[return-value]
 
 
+class UserSeeds(NamedTuple):
+    """A seed for each global generator that depends only on the state in which the user has left that generator."""
+
+    python: int
+    numpy: int
+    torch: int
+
+    def branch(self, *parts: int) -> UserSeeds:
+        return UserSeeds(*(derive(seed, *parts) for seed in self))
+
+
 class RandomKey(NamedTuple):
     """The randomness of some samples: a seed, and the position at which each was drawn in its epoch."""
 

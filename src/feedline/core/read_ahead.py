@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,19 +12,33 @@ T = TypeVar("T")
 _END: Any = object()
 
 
+def _start(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Future[T]:
+    """Once the main thread has ended, pools take no work. A thread or an exit handler then does its own."""
+    try:
+        return pool.submit(function, *args)
+    except RuntimeError:
+        pool.shutdown(wait=False)  # If it has only failed to start a thread, no later one must run this call again.
+    done = Future[T]()
+    try:
+        done.set_result(function(*args))
+    except Exception as error:
+        done.set_exception(error)
+    return done
+
+
 class read_ahead(Iterator[T]):
     """Runs an iterator one step ahead, starting now. Its thread ends when it is used up or dropped."""
 
     def __init__(self, items: Iterator[T]) -> None:
         self._items, self._pool = items, ThreadPoolExecutor(1, "feedline")
-        self._coming = self._pool.submit(next, items, _END)
+        self._coming = _start(self._pool, next, items, _END)
 
     def __next__(self) -> T:
         item = self._coming.result()
         if item is _END:
             self._pool.shutdown(wait=False)
             raise StopIteration
-        self._coming = self._pool.submit(next, self._items, _END)
+        self._coming = _start(self._pool, next, self._items, _END)
         return item
 
 
@@ -40,10 +55,10 @@ def map_ahead(
         return
     pool = ThreadPoolExecutor(threads, "feedline")
     running = deque[tuple[Future[T], float]]()
-    load = 0.0
+    load, is_finalizing = 0.0, sys.is_finalizing  # At exit, even `sys` may be gone before this generator is.
     try:
         for item in items:
-            running.append((pool.submit(function, item), weight(item) if weight else 0))
+            running.append((_start(pool, function, item), weight(item) if weight else 0))
             load += running[-1][1]
             while len(running) > threads + queued or (load > 1 and len(running) > 1):
                 load -= running[0][1]
@@ -51,4 +66,5 @@ def map_ahead(
         while running:
             yield running.popleft()[0].result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        if not is_finalizing():  # By then the threads have ended, and the modules that this needs are taken apart.
+            pool.shutdown(wait=False, cancel_futures=True)

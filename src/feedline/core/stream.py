@@ -7,12 +7,14 @@ group again on resume. Cursors are plain JSON.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from feedline.core import timing
 from feedline.core.batch import Indices
+from feedline.core.keys import UserSeeds
 
 Cursor = Any
 Position = list[Any]  # A cursor (None: the start), and the rows to pass over from there.
@@ -41,6 +43,28 @@ def run_inline(work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> I
     return ((timing.stage(name, work, job), note) for job, note in jobs)
 
 
+class Demand:
+    """How many rows are sure to be used. User code runs on no more, so it sees no row that the program never takes.
+
+    Each reader has one. There is no bound, and user code runs on whole units, unless a later step has set one.
+    """
+
+    def __init__(self, later: Demand | None = None, bound: int | None = None, singly: bool = False) -> None:
+        self.later, self.bound = later, bound
+        self.singly: bool = singly if later is None else later.singly  # Each row passes all steps before the next.
+        self.reading: int | None = None  # The rows that the reader still lacks, while it is in a `read`.
+        self.skipping = 0
+
+    @property
+    def rows(self) -> int | None:
+        if self.singly:
+            return 1
+        later = None if self.later is None else self.later.rows
+        if later is None and self.bound is None:
+            return None
+        return self.skipping + (self.reading or min(rows for rows in (later, self.bound) if rows is not None))
+
+
 @dataclass(frozen=True)
 class Context:
     """All that a pass depends on, apart from the stream."""
@@ -57,8 +81,19 @@ class Context:
     alone: bool = False  # Whether no worker will share this pass, and none will resume it.
     shares: bool = True  # Whether the branches of a fork read their input together. After a resume they cannot.
     totals: list[int] = field(default_factory=list)  # The rows of all ranks, once a stride has met its end.
-    peeking: bool = False  # Any rows will do: only their columns are wanted.
     pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.
+    reshuffles: int = 0  # It changes the order of a part's rows, and never which rows those are.
+    free_key: int | None = None  # If set, it takes the place of `key` for user code that no choice of rows depends on.
+    user_seeds: UserSeeds | None = None  # If set, they take the place of all the keys.
+    worker: Any = None  # If set, what `get_worker_info` is to give in a generator.
+    demand: Demand | None = None
+    # Steps that gave other rows on resume than they had. None where rows must not be given twice to make up for it.
+    shifted: list[str] | None = None
+
+    @property
+    def wanted(self) -> int | None:
+        """See `Demand`."""
+        return None if self.demand is None else self.demand.rows
 
     @property
     def turn(self) -> tuple[int, ...]:
@@ -76,7 +111,12 @@ class Reader:
     def __init__(self, stream: Stream, context: Context, position: Position | None = None) -> None:
         self._cursor: Cursor = position and position[0]
         self._skip: int = position[1] if position else 0
+        self._shifted = context.shifted
+        self._demand = Demand(context.demand)
+        if context.demand is not None:
+            context = dataclasses.replace(context, demand=self._demand)
         self._chunks = stream.open(context, self._cursor)
+        self.failure: Exception | None = None
         self._chunk: Any = None
         self._used = 0
 
@@ -92,7 +132,12 @@ class Reader:
     def available(self) -> int:
         """The rows at hand, which takes the next chunk if there are none. 0 only at the end."""
         while self._chunk is None or self._used == len(self._chunk):
+            if self.failure is not None:
+                raise self.failure
+            self._demand.skipping = self._skip
             following = next(self._chunks, None)
+            if self._shifted:  # The count of rows to pass over no longer tells which were given.
+                self._skip = 0
             if following is None:
                 return 0
             self._chunk, self._cursor = following
@@ -100,12 +145,25 @@ class Reader:
             self._skip -= self._used
         return len(self._chunk) - self._used
 
-    def read(self, count: int) -> Any:
-        """`count` rows, or fewer at the end. None if there are none."""
-        parts = []
-        while count and (size := min(self.available(), count)):
-            parts.append(self._chunk.cut(self._used, self._used + size))
-            self._used, count = self._used + size, count - size
+    def read(self, count: int, up_to_error: bool = False) -> Any:
+        """`count` rows, or fewer at the end. None if there are none.
+
+        With `up_to_error`, the rows before an error come first, and the next call raises it.
+        """
+        parts: list[Any] = []
+        try:
+            while count:
+                self._demand.reading = count
+                if not (size := min(self.available(), count)):
+                    break
+                parts.append(self._chunk.cut(self._used, self._used + size))
+                self._used, count = self._used + size, count - size
+        except Exception as error:
+            if not (up_to_error and parts):
+                raise
+            self.failure = error
+        finally:
+            self._demand.reading = None
         if len(parts) > 1:
             return parts[0].join(parts)
         return parts[0] if parts else None

@@ -53,6 +53,7 @@ class Call:
     fn_kwargs: dict[str, Any] = field(default_factory=dict)
     remove_columns: Sequence[str] = ()
     features: Features | None = None
+    missing: object = None  # The cell of a row that lacks a column which other rows have.
     # As in `datasets`: whether edits to the input count even if the function returns something else, and deleting a key
     # drops its column. They do, except on a table that has a format or `input_columns`.
     merges_input: bool = True
@@ -209,13 +210,13 @@ class Call:
                 old = (
                     columns[name]
                     if name in columns.names and name not in self.remove_columns
-                    else [None] * len(updates)
+                    else [self.missing] * len(updates)
                 )
                 cells = [update[name] if name in update else old[place] for place, update in enumerate(updates)]
             if any(cell is DELETED for cell in cells):
                 if all(cell is DELETED for cell in cells):
                     dropped.add(name)
                     continue
-                cells = [None if cell is DELETED else cell for cell in cells]
+                cells = [self.missing if cell is DELETED else cell for cell in cells]
             written[name] = cells[0] if self.batched else cells
         return written, dropped

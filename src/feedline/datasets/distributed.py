@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from feedline.datasets.iterable import IterableDataset
-from feedline.streams.plan import Part, Stride, late
+from feedline.streams.plan import Part, Plan, Stride, late
 
 
 def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: str = "auto") -> Any:
@@ -16,17 +16,36 @@ def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: st
     stream gives whole shards if they divide evenly, and else one row in `world_size`.
 
     With `strategy="examples"` it is always one row in `world_size`, taken after the last step that changes the
-    number of rows. Each rank then reads everything, and in our loader all take the same number of steps.
+    number of rows. Each rank then reads everything, and in our loader all take the same number of steps. With
+    `strategy="shards"` it is always whole shards.
+
+    A second split divides this rank's share again.
     """
-    if strategy not in ("auto", "examples"):
-        raise ValueError(f'strategy must be "auto" or "examples", not {strategy!r}. For whole shards, use shard().')
+    if strategy not in ("auto", "examples", "shards"):
+        raise ValueError(f'strategy must be "auto", "examples" or "shards", not {strategy!r}.')
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
     if not isinstance(dataset, IterableDataset):
         return dataset.shard(world_size, rank)
-    if dataset.ranks is not None:
-        raise ValueError("This stream is split by node already.")
-    dataset = copy.copy(dataset)
-    dataset.ranks = int(rank), int(world_size)
-    plan, part = dataset.plan, Part(int(rank), int(world_size), of_ranks=True)
-    return dataset.with_plan(plan.split(part) if strategy == "auto" else late(plan, lambda rows: Stride(rows, part)))
+    part = Part(int(rank), int(world_size), of_ranks=True)
+    outer_rank, outer_world = dataset.ranks or (0, 1)
+    split, layouts = copy.copy(dataset), dataset.layouts
+    split.ranks = part.total * outer_rank + part.number, part.total * outer_world
+    split.shares = (*dataset.shares, (part.number, part.total))
+    if dataset.unsplit is not None:  # With no step between them, two splits are one into more parts.
+        layouts, earlier = dataset.unsplit
+        part, strategy = Part(*split.ranks, of_ranks=True), earlier if strategy == "auto" else strategy
+    split = split.with_layouts(layouts.then(lambda plan: _divided(plan, part, strategy)))
+    if part.total == world_size * outer_world:
+        split.unsplit = layouts, strategy
+    return split
+
+
+def _divided(plan: Plan, part: Part, strategy: str) -> Plan:
+    if strategy == "examples":
+        return late(plan, lambda rows: Stride(rows, part))
+    if strategy == "auto":
+        return plan.split(part)
+    if plan.num_shards < part.total:
+        raise ValueError(f"This stream has {plan.num_shards} shards, which is too few for {part.total} ranks.")
+    return plan.sharded(part.total, part.number, contiguous=False)

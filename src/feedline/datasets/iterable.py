@@ -19,11 +19,14 @@ from feedline.datasets.formatting import Format
 from feedline.datasets.generator_shards import GeneratorShards
 from feedline.datasets.info import DatasetInfo
 from feedline.datasets.iterable_base import StreamBase
-from feedline.datasets.piece import Piece
+from feedline.datasets.piece import ABSENT, Piece
+from feedline.datasets.stream_features import Cast
+from feedline.datasets.stream_layouts import Layouts
 from feedline.datasets.stream_steps import Filter, Map, Pack
+from feedline.streams.applying import Apply, Function, Work
 from feedline.streams.plan import Plan, Shuffling
 from feedline.streams.source import Source
-from feedline.streams.steps import Apply, Change, Group, Repeat, Slice
+from feedline.streams.steps import Change, Group, Repeat, Slice
 
 
 def _add_cell(name: str, column: Sequence[Any], row: Any, index: int) -> dict[str, Any]:
@@ -56,16 +59,16 @@ class IterableDataset(StreamBase):
 
     @classmethod
     def joined(
-        cls, streams: Sequence[IterableDataset], plan: Plan, info: DatasetInfo | None, split: str | None
+        cls, streams: Sequence[IterableDataset], layouts: Layouts, info: DatasetInfo | None, split: str | None
     ) -> Self:
-        """For a `plan` that is made of these streams'. The format is kept if they all have the same."""
+        """For plans that are made of these streams'. The format is kept if they all have the same."""
         if len({stream.ranks for stream in streams}) > 1:
             raise ValueError("Streams that are joined must all be split by node alike, or none of them.")
         alike = all(stream._format == streams[0]._format for stream in streams)
-        dataset = cls(plan, info, split, streams[0]._format if alike else None)
+        dataset = cls(layouts, info, split, streams[0]._format if alike else None)
         dataset.ranks = streams[0].ranks
-        dataset.entropy = next((s.entropy for s in streams if s.entropy), 0)
-        return dataset.with_plan(plan)
+        dataset.shares = streams[0].shares if all(stream.shares == streams[0].shares for stream in streams) else ()
+        return dataset.with_layouts(layouts)
 
     # Picking rows
 
@@ -84,34 +87,45 @@ class IterableDataset(StreamBase):
             seed,
             checked_count("buffer_size", buffer_size),
             checked_count("max_buffer_input_shards", max_buffer_input_shards),
+            lot=self.new_lot() if seed is None else None,
         )
-        return self.with_plan(self.plan.shuffled(shuffling))
+        return self._each_its_way(lambda plan, is_current: plan.shuffled(shuffling._replace(thorough=is_current)))
+
+    def _each_its_way(self, verb: Callable[[Plan, bool], Plan]) -> Self:
+        return self.with_layouts(self.layouts.each_its_way(verb))
+
+    def _slice(self, start: int, stop: int | None) -> Self:
+        if (step := Slice(self.plan, start, stop)).pins:
+            for lot in self.lots:
+                lot.add_side(step.side)
+        return self.then(lambda plan: Slice(plan, start, stop))
 
     def take(self, n: int) -> Self:
-        return self.with_plan(Slice(self.plan, 0, checked_count("n", n, 0)))
+        return self._slice(0, checked_count("n", n, 0))
 
     def skip(self, n: int) -> Self:
-        return self.with_plan(Slice(self.plan, checked_count("n", n, 0), None))
+        return self._slice(checked_count("n", n, 0), None)
 
     def shard(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
         """A share of the whole shards."""
         if not 0 <= index < num_shards:
             raise ValueError(f"The index of a shard must be from 0 to {num_shards - 1}, not {index}.")
-        plan = self.plan.sharded(num_shards, index, contiguous)
-        if plan.num_shards == 0:
+        dataset = self.then(lambda plan: plan.sharded(num_shards, index, contiguous))
+        dataset.shares = (*self.shares, (index, num_shards))
+        if dataset.num_shards == 0:
             raise ValueError(
                 f"This stream has {self.num_shards} shards, so part {index} of {num_shards} would be empty. "
                 "split_dataset_by_node also divides a shard."
             )
-        return self.with_plan(plan)
+        return dataset
 
     def reshard(self) -> Self:
         """Make each row group of Parquet, or block of a table, a shard. That matters only to `shard` and the ranks."""
-        return self.with_plan(self.plan.resharded())
+        return self.then(lambda plan: plan.resharded())
 
     def repeat(self, num_times: int | None) -> Self:
         """Without end for None. Each lap is shuffled anew."""
-        return self.with_plan(Repeat(self.plan, None if num_times is None else max(num_times, 0)))
+        return self.then(lambda plan: Repeat(plan, None if num_times is None else max(num_times, 0)))
 
     # Computing
 
@@ -120,6 +134,12 @@ class IterableDataset(StreamBase):
         return Call(
             function, input_columns=columns, batch_size=batch_size if batch_size and batch_size > 0 else 2**62, **how
         )
+
+    def _apply(self, function: Function) -> Self:
+        for earlier in filter(None, (step.effects for step in self.plan.walk())):
+            function.effects.changes |= function.effects.reaches & earlier.changes  # It reads what that one writes.
+        work = Work(function)
+        return self._each_its_way(lambda plan, is_current: Apply(plan, work, ordered=is_current))
 
     def map(
         self,
@@ -138,11 +158,12 @@ class IterableDataset(StreamBase):
         how = {
             "with_indices": with_indices,
             "batched": batched,
+            "missing": ABSENT,
             "fn_kwargs": fn_kwargs or {},
             "features": features and Features(features),
         }
         call = self._call(function or nothing, input_columns, batch_size, remove_columns=removed, **how)
-        return self.with_plan(Apply.of(self.plan, Map(call, self._format, drop_last_batch)))
+        return self._apply(Map(call, self._format, drop_last_batch))
 
     def filter(
         self,
@@ -156,39 +177,42 @@ class IterableDataset(StreamBase):
         call = self._call(
             function, input_columns, batch_size, with_indices=with_indices, batched=batched, fn_kwargs=fn_kwargs or {}
         )
-        return self.with_plan(self.plan if function is None else Apply.of(self.plan, Filter(call, self._format)))
+        return self.with_layouts(self.layouts) if function is None else self._apply(Filter(call, self._format))
 
     def batch(self, batch_size: int, *, drop_last_batch: bool = False) -> Self:
         """Make each `batch_size` rows into one row of lists."""
-        return self.with_plan(Group(self.plan, checked_count("batch_size", batch_size), drop_last_batch, Piece.nested))
+        size = checked_count("batch_size", batch_size)
+        return self._each_its_way(lambda plan, is_current: Group(plan, size, drop_last_batch, Piece.nested, is_current))
 
     def pack(self, length: int, columns: Names | None = None, drop_last: bool = True) -> Self:
         """Join token sequences end to end, and cut them into rows of `length`. Add any separator with `map` first.
 
         `columns` are by default all that hold sequences of numbers, and the others are dropped.
         """
-        return self.with_plan(Pack(self.plan, checked_count("length", length), listed(columns or ()), drop_last))
+        length, names = checked_count("length", length), listed(columns or ())
+        return self._each_its_way(lambda plan, is_current: Pack(plan, length, names, drop_last, agrees=is_current))
 
     # Changing columns
 
     def _change(self, method: str, argument: Any, renamed: Mapping[str, str] | None = None) -> Self:
-        dataset = self.with_plan(Change(self.plan, operator.methodcaller(method, argument), f"columns: {method}"))
+        dataset = self.then(lambda plan: Change(plan, operator.methodcaller(method, argument), f"columns: {method}"))
         if renamed and self._format.columns is not None:
             dataset._format = self._format.following(renamed, (), [renamed.get(n, n) for n in self._format.columns])
         return dataset
 
     def select_columns(self, column_names: Names) -> Self:
         names = listed(column_names)
-        return self.with_plan(narrowed(self.plan, lambda present: [n for n in present if n in names]))._change(
-            "only", names
-        )
+        narrow = self.then(lambda plan: narrowed(plan, lambda present: [n for n in present if n in names]))
+        return narrow._change("only", names)
 
     def remove_columns(self, column_names: Names) -> Self:
         names = listed(column_names)
-        plan = narrowed(
-            self.plan, lambda present: [n for n in present if n not in names] if set(names) <= set(present) else []
-        )
-        return self._change("without", names) if plan is self.plan else self.with_plan(plan)
+
+        def others(present: list[str]) -> list[str]:
+            return [name for name in present if name not in names] if set(names) <= set(present) else []
+
+        narrow = self.then(lambda plan: narrowed(plan, others))
+        return self._change("without", names) if narrow.plan is self.plan else narrow
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
         return self.rename_columns({original_column_name: new_column_name})
@@ -201,10 +225,10 @@ class IterableDataset(StreamBase):
         return added.skip(0)  # A later shuffle or split must not get ahead of it, since cells go by row number.
 
     def cast(self, features: Features) -> Self:
-        return self._change("cast", Features(features))
+        return self.then(lambda plan: Change(plan, Cast(Features(features)), "columns: cast"))
 
     def cast_column(self, column: str, feature: Any) -> Self:
-        return self.cast(Features({column: feature}))
+        return self._change("cast", Features({column: feature}))
 
     def decode(self, enable: bool = True, num_threads: int | None = None) -> Self:
         """Give images and sounds decoded, or as bytes and paths. Workers decode them, whatever `num_threads` says."""
@@ -218,7 +242,7 @@ class IterableDataset(StreamBase):
         **format_kwargs: Any,
     ) -> Self:
         """As `Dataset.with_format`."""
-        dataset = self.with_plan(self.plan)
+        dataset = self.with_layouts(self.layouts)
         dataset._format = Format.checked(type, columns, output_all_columns, format_kwargs)
         return dataset
 

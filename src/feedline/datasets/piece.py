@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,13 @@ from feedline.datasets.source import TableSource
 from feedline.storage.types import one_array
 
 _OBJECTS = Objects()
+
+
+class _Gap(enum.Enum):
+    ABSENT = enum.auto()
+
+
+ABSENT = _Gap.ABSENT  # In a column of objects, the cell of a row that has no such key. In a batch it becomes None.
 
 
 class _Cells:
@@ -58,6 +67,11 @@ class Piece:
         return cls({name: list(cells) for name, cells in columns.items()}, dict.fromkeys(columns, _OBJECTS), length)
 
     @classmethod
+    def of_rows(cls, rows: Sequence[Mapping[str, Any]]) -> Piece:
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
+        return cls.of_objects({name: [row.get(name, ABSENT) for row in rows] for name in names}, len(rows))
+
+    @classmethod
     def empty(cls, features: Features) -> Piece:
         return cls.of(pa.schema(features.type).empty_table(), features)
 
@@ -86,9 +100,37 @@ class Piece:
     def has_objects(self) -> bool:
         return any(type(cells) is list for cells in self.columns.values())
 
+    @functools.cached_property
+    def uneven(self) -> list[str]:
+        """The columns that some rows lack."""
+        lists = ((name, cells) for name, cells in self.columns.items() if type(cells) is list)
+        return [name for name, cells in lists if any(map(operator.is_, cells, itertools.repeat(ABSENT)))]
+
+    def runs(self) -> Iterator[Piece]:
+        """Its rows, cut wherever their keys change."""
+        if not self.uneven:
+            yield self
+            return
+        start, gaps = 0, ([cell is ABSENT for cell in self.columns[name]] for name in self.uneven)
+        for lacks, rows in itertools.groupby(zip(*gaps, strict=True)):
+            stop = start + sum(1 for _ in rows)
+            yield self.cut(start, stop).without(list(itertools.compress(self.uneven, lacks)))
+            start = stop
+
+    def filled(self) -> Piece:
+        """With None wherever a row lacks a column."""
+        cells = {name: [None if cell is ABSENT else cell for cell in self.columns[name]] for name in self.uneven}
+        return Piece(self.columns | cells, self.features, self.length) if cells else self
+
+    def with_columns(self, names: Iterable[str]) -> Piece:
+        """Every row has these columns, and has them first. Those that it lacked are None."""
+        missing = {name: [None] * self.length for name in names if name not in self.columns}
+        piece = self.filled().updated(Piece.of_objects(missing, self.length))
+        return piece.only({**dict.fromkeys(names), **piece.columns})
+
     def source(self, format: Format, planning: Planning | None = None) -> TableSource:
         """A piece has all that this needs of a table."""
-        return TableSource(self, format, planning)  # type: ignore[arg-type]
+        return TableSource(self.filled(), format, planning)  # type: ignore[arg-type]
 
     def check(self, names: Any) -> list[str]:
         return checked(names, self.columns)
@@ -124,7 +166,7 @@ class Piece:
     def cast(self, features: Mapping[str, Any]) -> Piece:
         """These columns as Arrow, under these features."""
         self.check(features)
-        block = encode_columns({name: self.columns[name] for name in features}, features, origin="the stream")
+        block = encode_columns(self.only(features).filled().columns, features, origin="the stream")
         return self.updated(Piece.of(block.table, block.features))
 
     def decoding(self, enable: bool) -> Piece:
@@ -136,13 +178,13 @@ class Piece:
     def block(self) -> Block:
         """All as Arrow."""
         known = {name: self.features[name] for name, cells in self.columns.items() if type(cells) is not list}
-        return encode_columns(self.columns, known, origin="the stream")
+        return encode_columns(self.filled().columns, known, origin="the stream")
 
     def arrow(self, rows: range) -> pa.Table:
         return self.cut(rows.start, rows.stop).block().table
 
     def objects(self, name: str) -> list[Any]:
-        cells = self.columns.get(name, [None] * self.length)
+        cells = self.columns.get(name, [ABSENT] * self.length)
         if type(cells) is list:
             return cells
         return Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
@@ -169,7 +211,7 @@ class Piece:
 
     @classmethod
     def join(cls, pieces: Sequence[Piece]) -> Piece:
-        """A column that some lack is None there."""
+        """An Arrow column that some lack is None there."""
         if len(pieces) == 1:
             return pieces[0]
         first, length = pieces[0], sum(map(len, pieces))
@@ -203,7 +245,7 @@ class Piece:
         """Each `size` rows as one row of lists."""
         offsets = np.append(np.arange(0, self.length, size), self.length)
         columns, features = dict[str, Any](), dict[str, Any]()
-        for name, cells in self.columns.items():
+        for name, cells in self.filled().columns.items():
             if type(cells) is list:
                 columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]
                 features[name] = _OBJECTS

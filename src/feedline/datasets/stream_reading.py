@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.core.batch import Batch
+from feedline.core.batch import Batch, Rows
 from feedline.core.destination import Destination
 from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
@@ -36,6 +36,8 @@ class Reading:
         return piece.source(self.format)
 
     def batch(self, piece: Piece, key: RandomKey, destination: Destination | None = None) -> Batch:
+        if piece.uneven and self.format.type != "custom":
+            return Rows([row for run in piece.runs() for row in self.batch(run, key).rows()])
         return piece.source(self.format, Planning(None, destination)).read(range(len(piece)), key)
 
     def rows(self, piece: Piece, key: RandomKey) -> list[Any]:

@@ -21,11 +21,13 @@ class Dispatcher:
     The report of its outcome is the seconds that it took.
     """
 
-    def __init__(self, prefetcher: Prefetcher, works: Sequence[Callable[[Any], Any]], ahead: int) -> None:
+    def __init__(
+        self, prefetcher: Prefetcher, works: Sequence[Callable[[Any], Any]], ahead: int, lanes: int | None = None
+    ) -> None:
         self._prefetcher = prefetcher
         self._works = list(works)
         self._ahead = ahead
-        self._lanes = itertools.cycle(range(prefetcher.executor.lanes))
+        self._lanes = itertools.cycle(range(lanes or prefetcher.executor.lanes))
 
     def _outcome(self, ticket: list[Outcome]) -> Outcome:
         while not ticket:  # Outcomes come in the order of all stages' jobs. Those of others wait in their tickets.

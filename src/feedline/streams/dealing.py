@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.streams.plan import Plan, Step, agreed, late
+from feedline.streams.plan import Plan, Shuffling, Step, agreed, late
 
 
 @dataclass(eq=False)
@@ -43,17 +43,28 @@ class Deal(Step):
     """Every rank reads all of its input. So it needs no row counts, and loses no row."""
 
     dealing: Dealing
+    shuffling: Shuffling | None = None  # If set, it reorders this rank's rows. A short last round stays last.
+
+    @property
+    def goes_by_place(self) -> bool:
+        return self.dealing.world > 1
 
     def describe(self) -> str:
         return f"batches of {self.dealing.size} dealt to {self.dealing.world} ranks"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        reader = Reader(self.upstream, agreed(self.upstream, context), cursor)
-        turn = self.dealing.size * self.dealing.world
+        position, number = (cursor, 0) if self.shuffling is None else cursor or (None, 0)
+        reader = Reader(self.upstream, agreed(self.upstream, context), position)
+        size, turn = self.dealing.size, self.dealing.size * self.dealing.world
         while count := reader.available():
-            position, chunk = reader.position, reader.read(max(count // turn, 1) * turn)
+            rounds = count // turn if self.shuffling is None else self.shuffling.buffer_size // size
+            position, chunk = reader.position, reader.read(max(rounds, 1) * turn)
             self.dealing.note(len(chunk))
-            if len(places := self.dealing.places(len(chunk))):
+            places = self.dealing.places(len(chunk))
+            if self.shuffling is not None:
+                self.shuffling.rng(context, "dealt", number).shuffle(places[: len(chunk) // turn * size])
+                position, number = [position, number], number + 1
+            if len(places):
                 yield chunk.pick(places), position
 
 

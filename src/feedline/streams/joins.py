@@ -13,15 +13,11 @@ import numpy as np
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.streams.plan import Part, Plan, Shuffling
+from feedline.streams.plan import Abreast, Lot, Part, Plan, Shuffling, Window, for_input, seed_of
 from feedline.streams.steps import in_lap
 
 _DRAWS = 250  # Rows in one round of a mix.
 _ROWS = 1000
-
-
-def _for_input(context: Context, number: int) -> Context:
-    return dataclasses.replace(context, key=derive(context.key, number))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +28,35 @@ class _Joined(Plan):
     def inputs(self) -> tuple[Plan, ...]:
         return self.streams
 
+    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+        return dataclasses.replace(self, streams=tuple(map(change, self.streams)))
+
 
 @dataclass(frozen=True, eq=False)
 class _Spreading(_Joined):
     """What is asked of it is asked of each input."""
 
-    def _each(self, change: Callable[[Plan], Plan]) -> Plan:
-        return dataclasses.replace(self, streams=tuple(map(change, self.streams)))
+    def _each_shuffled(self, shuffling: Shuffling) -> Plan:
+        branches = (shuffling._replace(branch=(*shuffling.branch, number)) for number in itertools.count())
+        return self.with_inputs(lambda stream: stream.shuffled(next(branches)))
+
+    def shuffled(self, shuffling: Shuffling) -> Plan:
+        return Window(self._each_shuffled(shuffling), shuffling) if shuffling.thorough else super().shuffled(shuffling)
+
+    def splits_whole(self, part: Part) -> bool:
+        return all(stream.splits_whole(part) for stream in self.streams)
 
     def reordered(self, shuffling: Shuffling) -> Plan:
-        return self._each(lambda stream: stream.reordered(shuffling))
+        return self.with_inputs(lambda stream: stream.reordered(shuffling))
 
     def resharded(self) -> Plan:
-        return self._each(lambda stream: stream.resharded())
+        return self.with_inputs(lambda stream: stream.resharded())
 
     def split(self, part: Part) -> Plan:
-        return self._each(lambda stream: stream.split(part))
+        return self.with_inputs(lambda stream: stream.split(part))
 
     def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
-        return self._each(lambda stream: stream.sharded(total, number, contiguous))
+        return self.with_inputs(lambda stream: stream.sharded(total, number, contiguous))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +65,20 @@ class Concatenate(_Spreading):
     def num_shards(self) -> int:
         return sum(stream.num_shards for stream in self.streams)
 
+    def shuffled(self, shuffling: Shuffling) -> Plan:
+        if not shuffling.thorough:
+            return super().shuffled(shuffling)
+        return Window(Abreast(self._each_shuffled(shuffling), shuffling, by_shard=False), shuffling)
+
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+        streams = [self.streams[n] for n in shuffling.rng(context, "inputs").permutation(len(self.streams))]
+        count = min(shuffling.inputs, len(streams))
+        return [Concatenate(tuple(streams[first::count])) for first in range(count)]
+
     def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
         """Each input is dealt out from where the one before it stopped."""
         dealt = itertools.accumulate((stream.num_shards for stream in self.streams), initial=0)
-        return self._each(lambda stream: stream.sharded(total, (number - next(dealt)) % total, contiguous))
+        return self.with_inputs(lambda stream: stream.sharded(total, (number - next(dealt)) % total, contiguous))
 
     def counts(self, context: Context) -> Indices | None:
         counts: list[Any] = [stream.counts(context) for stream in self.streams]
@@ -71,7 +87,7 @@ class Concatenate(_Spreading):
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         first, inner = cursor or (0, None)
         for number in range(first, len(self.streams)):
-            chunks = self.streams[number].open(_for_input(context, number), inner if number == first else None)
+            chunks = self.streams[number].open(for_input(context, number), inner if number == first else None)
             yield from ((chunk, [number, start]) for chunk, start in chunks)
 
 
@@ -82,12 +98,18 @@ class Zip(_Joined):
     beside: Callable[[Sequence[Any]], Any]
     shortest: bool = False  # End with the first input that does, and read none further than its chunk at hand.
 
+    goes_by_place = True
+
     def open(self, context: Context, cursor: Cursor) -> Chunks:
+        context = dataclasses.replace(context, shifted=None)  # The inputs must stay in step.
         starts = enumerate(zip(self.streams, cursor or [None] * len(self.streams), strict=True))
-        readers = [Reader(stream, _for_input(context, number), start) for number, (stream, start) in starts]
+        readers = [Reader(stream, for_input(context, number), start) for number, (stream, start) in starts]
         while count := (min if self.shortest else max)(reader.available() for reader in readers):
             positions = [reader.position for reader in readers]
-            yield self.beside([reader.read(count if self.shortest else _ROWS) for reader in readers]), positions
+            yield (
+                self.beside([reader.read(count if self.shortest else context.wanted or _ROWS) for reader in readers]),
+                positions,
+            )
 
 
 class _Input:
@@ -131,6 +153,11 @@ class Mix(_Spreading):
     seed: int | None
     until_all: bool
     restarts: bool
+    own_lot: Lot | None = None
+
+    @property
+    def lot(self) -> Lot | None:
+        return self.own_lot
 
     @property
     def seeded(self) -> bool:
@@ -147,19 +174,24 @@ class Mix(_Spreading):
     def _draws(self, context: Context, number: int) -> Indices:
         if self.probabilities is None:
             return (np.arange(_DRAWS) + number * _DRAWS) % len(self.streams)
-        seed = context.entropy if self.seed is None else self.seed
+        seed = seed_of(self.seed, self.lot, context)
+        seed = derive(seed, "again", context.reshuffles) if context.reshuffles else seed
         bits = np.random.PCG64(derive(seed, *context.turn) if any(context.turn) else seed)
         return np.random.Generator(bits.advance(number * _DRAWS)).choice(
             len(self.streams), _DRAWS, p=self.probabilities
         )
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        number, saved = cursor or (0, [None] * len(self.streams))
-        inputs = [_Input(stream, _for_input(context, n), saved[n]) for n, stream in enumerate(self.streams)]
+        """A cursor is the number of a round and the inputs' states. For a part of a round it has its bounds too."""
+        number, saved, *bounds = cursor or (0, [None] * len(self.streams))
+        first, stop = bounds or (0, _DRAWS if cursor else None)
+        inputs = [_Input(stream, for_input(context, n), saved[n]) for n, stream in enumerate(self.streams)]
         drawn = [each for n, each in enumerate(inputs) if self.probabilities is None or self.probabilities[n] > 0]
         over = all if self.until_all else any
         while not over([each.exhausted for each in drawn]):
-            start, draws = [number, [each.state() for each in inputs]], self._draws(context, number)
+            stop = stop or min(first + (context.wanted or _DRAWS), _DRAWS)
+            start = [number, [each.state() for each in inputs], *([] if stop - first == _DRAWS else [first, stop])]
+            draws = self._draws(context, number)[first:stop]
             parts, places, endings = [], [], []
             for source, each in enumerate(inputs):
                 turns = np.flatnonzero(draws == source)
@@ -173,4 +205,4 @@ class Mix(_Spreading):
                 order = order[turns[order] <= (max if self.until_all else min)(endings)]
             if len(order):
                 yield parts[0].join(parts).pick(order), start
-            number += 1
+            number, first, stop = number + stop // _DRAWS, stop % _DRAWS, None

@@ -18,8 +18,10 @@ import numpy as np
 from feedline.core.batch import Indices
 
 Spans = list[tuple[int, int]]
-_WINDOW_BYTES = 256 << 20  # Blocks beyond the buffer size are mixed in up to this.
-_WINDOWS = 16  # Nor more than keep a lane at this many windows, since a resume reads one again.
+Piece = tuple[int, int, int]  # A block's number in the permuted order, and the start and the stop of its rows.
+_WINDOW_BYTES = 256 << 20  # Blocks beyond those that the user has asked for are mixed in up to this.
+_MOST_BYTES = 1 << 30  # A window that has its rows takes no further block past this.
+_FIRST_WINDOWS = 16  # The first layout kept a lane at this many windows.
 
 
 def equal_edges(total: int, count: int) -> Indices:
@@ -57,23 +59,48 @@ def unread(total: int, cuts: Sequence[Sequence[int]]) -> Sequenced:
 
 class Window(NamedTuple):
     start: int  # Its first place.
-    pieces: list[tuple[int, int, int]]  # A block's number in the permuted order, and its rows.
+    pieces: list[Piece]
 
     @property
     def stop(self) -> int:
         return self.start + sum(high - low for _, low, high in self.pieces)
 
 
-def windows(edges: Indices, nbytes: Indices, start: int, stop: int, rows: int, blocks: int) -> Iterator[Window]:
-    """Those of the lane from `start` to `stop`. Each has `rows` rows and `blocks` blocks, if it can."""
+class WindowSize(NamedTuple):
+    """A window ends once it has `rows` rows and also `blocks` blocks, or `least` blocks of too many bytes."""
+
+    rows: int
+    blocks: int = 1
+    least: int = 1
+
+    @classmethod
+    def thorough(cls, rows: int, inputs: int, pieces: int) -> WindowSize:
+        """Windows of nearly equal size. A sliding buffer mixes beyond its `inputs`, so each has half as many more."""
+        windows = max(pieces // (inputs * 3 // 2), 1)
+        return cls(rows, -(-pieces // windows), inputs)
+
+    @classmethod
+    def first(cls, rows: int, inputs: int, pieces: int) -> WindowSize:
+        return cls(rows, min(inputs, pieces // _FIRST_WINDOWS))
+
+    def is_met(self, rows: int, blocks: int, nbytes: int) -> bool:
+        most_bytes = _WINDOW_BYTES if blocks >= self.least else _MOST_BYTES
+        return rows >= self.rows and (blocks >= self.blocks or nbytes >= most_bytes)
+
+
+def pieces_of(edges: Indices, start: int, stop: int) -> list[Piece]:
+    """Those of the lane from `start` to `stop`. `edges` are the places at which the blocks begin."""
     first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
-    blocks, window, weight = min(blocks, (last - first) // _WINDOWS), Window(start, []), 0
-    bounds = edges[first : last + 1].tolist()
-    for block, low, high, size in zip(
-        range(first, last), bounds, bounds[1:], nbytes[first:last].tolist(), strict=False
-    ):
-        end, weight = min(high, stop), weight + size
-        window.pieces.append((block, max(start, low) - low, end - low))
-        if end == stop or (end - window.start >= rows and (len(window.pieces) >= blocks or weight >= _WINDOW_BYTES)):
+    bounds = enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first)
+    return [(block, max(start, low) - low, min(high, stop) - low) for block, (low, high) in bounds]
+
+
+def windows(pieces: Sequence[Piece], nbytes: Indices, start: int, size: WindowSize) -> Iterator[Window]:
+    """Those of a lane that begins at the place `start`."""
+    window, rows, weight = Window(start, []), 0, 0
+    for piece, more in zip(pieces, nbytes[[block for block, _, _ in pieces]].tolist(), strict=True):
+        window.pieces.append(piece)
+        rows, weight = rows + piece[2] - piece[1], weight + more
+        if piece is pieces[-1] or size.is_met(rows, len(window.pieces), weight):
             yield window
-            window, weight = Window(end, []), 0
+            window, rows, weight = Window(window.start + rows, []), 0, 0

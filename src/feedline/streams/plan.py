@@ -9,8 +9,8 @@ from __future__ import annotations
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,16 +18,46 @@ from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 
+if TYPE_CHECKING:
+    from feedline.core.effects import Effects
+
+
+@dataclass(eq=False)
+class Lot:
+    """The seed of a shuffle or a mix that was given none. All the streams that are made from it share this object."""
+
+    seed: int
+    split_seed: int  # It becomes the seed once both a `take` and a `skip` depend on it, so that they are repeatable.
+    sides: set[str] = field(default_factory=set)  # Which of "take" and "skip" depend on it.
+    sides_read: set[str] = field(default_factory=set)
+
+    def add_side(self, side: str) -> None:
+        if len(self.sides) == 1 and side not in self.sides and not self.sides_read:
+            self.seed = self.split_seed
+        self.sides.add(side)
+
+
+def seed_of(seed: int | None, lot: Lot | None, context: Context) -> int:
+    return seed if seed is not None else context.entropy if lot is None else lot.seed
+
 
 class Shuffling(NamedTuple):
     seed: int | None
     buffer_size: int
     inputs: int  # Shards or blocks to mix at a time.
-    rows: bool = True  # If not, only whole blocks and shards change places.
+    rows: bool = True  # If not, only whole shards change places. Unless `thorough`, so do blocks.
+    thorough: bool = False  # Whether it mixes `inputs` sources through any step. See `datasets.stream_layouts`.
+    lot: Lot | None = None
+    branch: tuple[int, ...] = ()  # Sets the inputs of a join apart, which may be the same stream.
 
     def rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
-        seed = context.entropy if self.seed is None else self.seed
-        return np.random.default_rng(derive(seed, *context.turn, *purpose))
+        again = ("again", context.reshuffles) if context.reshuffles else ()
+        seed = seed_of(self.seed, self.lot, context)
+        return np.random.default_rng(derive(seed, *context.turn, *again, *self.branch, *purpose))
+
+    def epoch_rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
+        """For an order that parts are cut from."""
+        return self.rng(dataclasses.replace(context, reshuffles=0), *purpose)
 
 
 class Part(NamedTuple):
@@ -44,6 +74,9 @@ class Plan(ABC):
     @property
     def inputs(self) -> tuple[Plan, ...]:
         return ()
+
+    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+        return self
 
     def walk(self) -> Iterator[Plan]:
         """Sources first."""
@@ -64,6 +97,24 @@ class Plan(ABC):
     def decides_rows(self) -> bool:
         """Whether user code at this step decides which rows there are."""
         return False
+
+    @property
+    def goes_by_place(self) -> bool:
+        """Whether this step may divide the rows, or pair them with something, by their places in its input."""
+        return False
+
+    @property
+    def effects(self) -> Effects | None:
+        """What the user code at this step touches, apart from its rows."""
+        return None
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.effects is not None and bool(self.effects.changes)
+
+    @property
+    def lot(self) -> Lot | None:
+        return None
 
     @property
     def seeded(self) -> bool:
@@ -98,6 +149,16 @@ class Plan(ABC):
     def shuffled(self, shuffling: Shuffling) -> Plan:
         return Window(self.reordered(shuffling._replace(rows=False)), shuffling)
 
+    def splits_whole(self, part: Part) -> bool:
+        """Whether `split` gives the part whole shards, in which rows that follow one another stay together."""
+        return False
+
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+        """Streams that make up this one, for a shuffle to read side by side."""
+        counts = range(min(shuffling.inputs, self.num_shards), 1, -1)
+        count = next((count for count in counts if self.splits_whole(Part(0, count, of_ranks=False))), None)
+        return [self] if count is None else [self.split(Part(n, count, of_ranks=False)) for n in range(count)]
+
     def reordered(self, shuffling: Shuffling) -> Plan:
         return self
 
@@ -122,10 +183,23 @@ class Step(Plan):
     def over(self, upstream: Plan) -> Plan:
         return dataclasses.replace(self, upstream=upstream)
 
+    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+        return self.over(change(self.upstream))
+
 
 @dataclass(frozen=True, eq=False)
 class Local(Step):
-    """A step that can run on any part of its input, in any order."""
+    """A step that can run on any whole shards of its input. Unless it `needs_order`, on any rows in any order."""
+
+    @property
+    def needs_order(self) -> bool:
+        """Whether its result may depend on which rows follow one another."""
+        return False
+
+    @property
+    def remembers(self) -> bool:
+        """Whether its result may depend on all the rows before, through their number or through state."""
+        return False
 
     @property
     def rowwise(self) -> bool:
@@ -152,7 +226,19 @@ class Local(Step):
         return self.upstream.counts(context) if self.keeps_count else None
 
     def shuffled(self, shuffling: Shuffling) -> Plan:
-        return self.over(self.upstream.shuffled(shuffling)) if self.rowwise else super().shuffled(shuffling)
+        if self.needs_order:
+            return Window(Abreast(self.reordered(shuffling._replace(rows=False)), shuffling), shuffling)
+        if self.rowwise:
+            return self.over(self.upstream.shuffled(shuffling))
+        if shuffling.thorough:
+            return Window(self.over(self.upstream.shuffled(shuffling)), shuffling)
+        return super().shuffled(shuffling)
+
+    def splits_whole(self, part: Part) -> bool:
+        return self.upstream.splits_whole(part)
+
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+        return list(map(self.over, self.upstream.strands(context, shuffling)))
 
     def reordered(self, shuffling: Shuffling) -> Plan:
         return self.over(self.upstream.reordered(shuffling))
@@ -161,6 +247,10 @@ class Local(Step):
         return self.over(self.upstream.resharded())
 
     def split(self, part: Part) -> Plan:
+        # Rows that are shuffled already have no neighbours to keep.
+        is_sensitive = self.needs_order and (self.remembers or row_shuffling(self.upstream) is None)
+        if is_sensitive and not self.upstream.splits_whole(part):
+            return Stride(self, part, passes_shards=True)
         return self.over(self.upstream.split(part))
 
     def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
@@ -172,6 +262,10 @@ class Window(Local):
     """Shuffle each `buffer_size` rows among themselves."""
 
     shuffling: Shuffling
+
+    @property
+    def lot(self) -> Lot | None:
+        return self.shuffling.lot
 
     @property
     def seeded(self) -> bool:
@@ -188,9 +282,6 @@ class Window(Local):
         return f"shuffle in windows of {self.shuffling.buffer_size}, seed {self.shuffling.seed}"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        if context.peeking:
-            yield from self.upstream.open(context, cursor)
-            return
         position, number = cursor or (None, 0)
         reader = Reader(self.upstream, context, position)
         while reader.available():
@@ -203,8 +294,59 @@ class Window(Local):
             number += 1
 
 
+@dataclass(frozen=True, eq=False)
+class Abreast(Local):
+    """Reads the strands of its input side by side, each in step with its shards, for the `Window` that follows."""
+
+    shuffling: Shuffling
+    by_shard: bool = True  # Whether it takes its input apart by shards. Else the strands are those of a concatenation.
+
+    def counts(self, context: Context) -> Indices | None:
+        return None if self.by_shard else self.upstream.counts(context)
+
+    def describe(self) -> str:
+        return f"read {self.shuffling.inputs} shards side by side"
+
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+        return [self]
+
+    def split(self, part: Part) -> Plan:
+        pushed = self.upstream.split(part)
+        if self.by_shard and any(isinstance(step, Stride) and step.part is part for step in pushed.walk()):
+            return Stride(self, part, passes_shards=True)
+        return self.over(pushed)
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        strands = self.upstream.strands(context, self.shuffling)
+        starts = enumerate(zip(strands, cursor or [None] * len(strands), strict=True))
+        readers = [Reader(strand, for_input(context, number), start) for number, (strand, start) in starts]
+        shards = [max(strand.num_shards, 1) for strand in strands]
+        steps = [max(self.shuffling.buffer_size * count // sum(shards), 1) for count in shards]
+        while any([reader.available() for reader in readers]):  # noqa: C419  Each must have opened its chunk.
+            positions = [reader.position for reader in readers]
+            parts = [part for part in map(Reader.read, readers, steps) if part is not None]
+            yield parts[0].join(parts), positions
+
+
+def row_shuffling(plan: Plan) -> Shuffling | None:
+    """The last shuffle of rows in it."""
+    found = [getattr(step, "shuffling", None) for step in plan.walk()]
+    return next((shuffling for shuffling in reversed(found) if shuffling is not None and shuffling.rows), None)
+
+
+def for_input(context: Context, number: int) -> Context:
+    """The inputs of a join each draw differently."""
+    return dataclasses.replace(
+        context,
+        key=derive(context.key, number),
+        free_key=None if context.free_key is None else derive(context.free_key, number),
+        user_seeds=context.user_seeds and context.user_seeds.branch(number),
+    )
+
+
 def agreed(plan: Plan, context: Context) -> Context:
     """Where user code decides which rows there are, parts that each keep some of them must draw alike."""
+    context = dataclasses.replace(context, shifted=None)  # A row that comes twice would move the others' rows here.
     if any(step.decides_rows for step in plan.walk()):
         return dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
     return context
@@ -215,12 +357,27 @@ class Stride(Step):
     """One row in every `part.total`."""
 
     part: Part
+    passes_shards: bool = False  # Whether a worker's whole shards are picked before it, so that none repeats work.
+
+    @property
+    def goes_by_place(self) -> bool:
+        return self.part.total > 1
 
     @property
     def strided(self) -> bool:
-        return self.part.of_ranks
+        return self.part.of_ranks and not is_split(self.upstream)
+
+    def split(self, part: Part) -> Plan:
+        if self.passes_shards and not part.of_ranks and self.upstream.splits_whole(part):
+            return self.over(self.upstream.split(part))
+        return super().split(part)
+
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+        return self.split(Part(number, total, of_ranks=False))
 
     def counts(self, context: Context) -> Indices | None:
+        if self.part.of_ranks and is_split(self.upstream):
+            return None
         counts, (number, total, of_ranks, _) = self.upstream.counts(context), self.part
         return None if counts is None else (counts - (np.arange(total) if of_ranks else number) + total - 1) // total
 
@@ -240,8 +397,14 @@ class Stride(Step):
             context.totals.append(before)
 
 
+def is_split(plan: Plan) -> bool:
+    """Whether any of it is divided among ranks."""
+    parts = (part for step in plan.walk() for part in getattr(step, "parts", [getattr(step, "part", None)]))
+    return any(isinstance(part, Part) and part.of_ranks for part in parts)
+
+
 def late(plan: Plan, divide: Callable[[Plan], Plan]) -> Plan:
     """Divide before any last steps that treat each row by itself, so that a part runs those on its own rows only."""
-    if isinstance(plan, Local) and plan.rowwise and plan.keeps_count:
+    if isinstance(plan, Local) and plan.rowwise and plan.keeps_count and not plan.needs_order:
         return plan.over(late(plan.upstream, divide))
     return divide(plan)

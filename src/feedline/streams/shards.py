@@ -6,7 +6,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from feedline.core.batch import Indices
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.streams import lanes
+
+if TYPE_CHECKING:
+    from feedline.core.effects import Effects
 
 SHARD, BLOCK, ROWS, BYTES = range(4)  # The columns of a catalog.
 _QUEUED = 8  # Blocks beyond those being read, or a window if that is more, so that no thread runs dry.
@@ -37,6 +40,7 @@ class Span(NamedTuple):
 
 class Shards(ABC):
     threads = 2  # Reads to have under way. More for a distant store.
+    effects: Effects | None = None  # Set if they are user code, which may give two readers of a shard other rows.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -135,6 +139,9 @@ class BlockShards(CountedShards):
 
     def identity(self) -> Any:
         return [self._whole.identity(), self._blocks]
+
+    def blank(self) -> Any:
+        return self._whole.blank()
 
     def sizes(self, shard: int) -> Indices:
         return self._blocks[shard : shard + 1, ROWS:]

@@ -8,7 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from feedline.core.keys import derive
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.streams import lanes
-from feedline.streams.plan import Part, Plan, Shuffling, Stride, Window
+from feedline.streams.plan import Lot, Part, Plan, Shuffling, Stride, Window
 from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShards, SequentialShards, Shards, Span
+
+if TYPE_CHECKING:
+    from feedline.core.effects import Effects
 
 _PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
 
@@ -101,11 +104,30 @@ class Source(Plan):
 
     @property
     def _in_lanes(self) -> bool:
-        return self.shuffling is not None and isinstance(self.shards, CountedShards)
+        if self.shuffling is None or not isinstance(self.shards, CountedShards):
+            return False
+        return self.shuffling.rows or not self.shuffling.thorough
+
+    @property
+    def lot(self) -> Lot | None:
+        return self.shuffling and self.shuffling.lot
+
+    @property
+    def effects(self) -> Effects | None:
+        return self.shards.effects
+
+    @property
+    def strides(self) -> list[Part]:
+        """The parts that are taken row by row."""
+        return [] if self._in_lanes else self._deal(list(self.chosen), self.parts)[1]
+
+    @property
+    def goes_by_place(self) -> bool:
+        return bool(self.strides) or (self._in_lanes and len(self.parts) > 1)
 
     @property
     def elastic(self) -> bool:
-        return self._in_lanes and all(part.of_ranks for part in self.parts)
+        return self._in_lanes and len(self.parts) <= 1 and all(part.of_ranks for part in self.parts)
 
     @property
     def strided(self) -> bool:
@@ -117,7 +139,7 @@ class Source(Plan):
         return self.shards.describe() + how
 
     def identity(self) -> Any:
-        return [self.shards.identity(), repr(self.chosen), self.shuffling]
+        return [self.shards.identity(), repr(self.chosen), self.shuffling and self.shuffling[:4]]
 
     def shuffled(self, shuffling: Shuffling) -> Plan:
         if not isinstance(self.shards, CountedShards):
@@ -128,13 +150,17 @@ class Source(Plan):
         if (earlier := self.shuffling) is not None:
             seed = None if None in (earlier.seed, shuffling.seed) else derive(earlier.seed or 0, shuffling.seed or 0)
             size = max(earlier.buffer_size, shuffling.buffer_size)
-            shuffling = Shuffling(seed, size, shuffling.inputs, earlier.rows or shuffling.rows)
+            rows, lot = earlier.rows or shuffling.rows, shuffling.lot or earlier.lot
+            shuffling = shuffling._replace(seed=seed, buffer_size=size, rows=rows, lot=lot)
         return dataclasses.replace(self, shuffling=shuffling)
 
     def resharded(self) -> Plan:
         if not isinstance(self.shards, CountedShards) or not len(blocks := self._blocks()):
             return self
         return dataclasses.replace(self, shards=BlockShards(self.shards, blocks), chosen=range(len(blocks)))
+
+    def splits_whole(self, part: Part) -> bool:
+        return not self._in_lanes and len(self._deal(list(self.chosen), (*self.parts, part))[1]) == len(self.strides)
 
     def split(self, part: Part) -> Plan:
         return dataclasses.replace(self, parts=(*self.parts, part))
@@ -148,10 +174,12 @@ class Source(Plan):
         )
 
     def _order(self, context: Context) -> list[int]:
-        numbers = list(self.chosen)
-        return (
-            numbers if self.shuffling is None else self.shuffling.rng(context, "shards").permutation(numbers).tolist()
-        )
+        """This part's shards. The epoch decides which they are, and a reshuffle only changes their order."""
+        if self.shuffling is None:
+            return self._deal(list(self.chosen), self.parts)[0]
+        numbers = self.shuffling.epoch_rng(context, "shards").permutation(list(self.chosen)).tolist()
+        numbers = self._deal(numbers, self.parts)[0]
+        return self.shuffling.rng(context, "shards").permutation(numbers).tolist() if context.reshuffles else numbers
 
     @staticmethod
     def _deal(numbers: list[int], parts: Sequence[Part]) -> tuple[list[int], list[Part]]:
@@ -176,30 +204,37 @@ class Source(Plan):
         if self._in_lanes or len(self.chosen) % world:
             return np.diff(lanes.equal_edges(len(lanes.unread(int(blocks[:, ROWS].sum()), context.cuts)), world))
         by_shard = np.bincount(blocks[:, SHARD], blocks[:, ROWS], len(self.shards)).astype(np.int64)
-        return by_shard[self.chosen].reshape(-1, world).sum(0)
+        dealt = dataclasses.replace(self, parts=())._order(dataclasses.replace(context, reshuffles=0))
+        return by_shard[dealt].reshape(-1, world).sum(0)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        if context.peeking:
-            return self._peek(context, cursor)
         if self._in_lanes:
             return self._lane(context, cursor or 0)
-        numbers, strides = self._deal(self._order(context), self.parts)
+        numbers = self._order(context)
         plan: Plan = _InOrder(self.shards, numbers)
         if self.shuffling is not None and self.shuffling.rows:
             width = max(min(self.shuffling.inputs, len(numbers)), 1)
             plan = _InOrder(self.shards, numbers, width, max(self.shuffling.buffer_size // width, 1))
-        return functools.reduce(Stride, strides, plan).open(context, cursor)
+        return functools.reduce(Stride, self.strides, plan).open(context, cursor)
 
-    def _peek(self, context: Context, cursor: Cursor) -> Chunks:
-        yield from _InOrder(self.shards, self.chosen).open(context, cursor)
-        if (blank := self.shards.blank()) is not None:
-            yield blank, None
+    def _windows(
+        self, context: Context, edges: Indices, nbytes: Indices, start: int, stop: int
+    ) -> Iterator[lanes.Window]:
+        """Those of one lane. A reshuffle permutes its blocks, and leaves it the same rows."""
+        assert self.shuffling is not None
+        pieces, size = lanes.pieces_of(edges, start, stop), lanes.WindowSize(1)
+        if context.reshuffles:
+            pieces = [pieces[n] for n in self.shuffling.rng(context, "lane", start).permutation(len(pieces))]
+        if self.shuffling.rows:
+            rule = lanes.WindowSize.thorough if self.shuffling.thorough else lanes.WindowSize.first
+            size = rule(self.shuffling.buffer_size, self.shuffling.inputs, len(pieces))
+        return lanes.windows(pieces, nbytes, start, size)
 
     def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.Window, int, int]]]:
         """The permuted blocks, and from `row` on the windows that this part reads, with the places that it takes."""
         assert self.shuffling is not None
         blocks = self._blocks()
-        blocks = blocks[self.shuffling.rng(context, "blocks").permutation(len(blocks))]
+        blocks = blocks[self.shuffling.epoch_rng(context, "blocks").permutation(len(blocks))]
         edges = np.concatenate([[0], blocks[:, ROWS].cumsum()])
         mine = lanes.unread(int(edges[-1]), context.cuts)
         for part in self.parts:
@@ -208,12 +243,11 @@ class Source(Plan):
         if context.cuts:  # The lanes stay those of the ranks that began the epoch.
             world = context.cuts[0][0]
         lane_edges = lanes.equal_edges(int(edges[-1]), world).tolist()
-        size = (self.shuffling.buffer_size, self.shuffling.inputs) if self.shuffling.rows else (1, 1)
         wanted = []
         for start, stop in mine.between(row, len(mine)):
             for low, high in itertools.pairwise(lane_edges):
                 if max(low, start) < min(high, stop):
-                    found = lanes.windows(edges, blocks[:, BYTES], low, high, *size)
+                    found = self._windows(context, edges, blocks[:, BYTES], low, high)
                     spans = ((window, max(start, window.start), min(stop, window.stop)) for window in found)
                     wanted += [span for span in spans if span[1] < span[2]]
         return blocks, wanted

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from feedline.core import generators
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
-from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.core.stream import Chunks, Context, Cursor, Demand, Reader
 from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
+
+_NEAR_END = 2048  # Within this many rows of the end of a `take`, user code runs only on the rows that it needs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,30 +33,6 @@ class Change(Local):
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         return ((self.change(chunk), start) for chunk, start in self.upstream.open(context, cursor))
-
-
-class Function(Protocol):
-    """User code, as a step runs it."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def rowwise(self) -> bool: ...
-
-    @property
-    def keeps_count(self) -> bool: ...
-
-    @property
-    def keeps_columns(self) -> bool: ...
-
-    def unit(self, index: int, sample: Any) -> int:
-        """How many rows to give it from row `index` on. `sample` is a chunk of them."""
-
-    def compute(self, chunk: Any, index: int) -> Any:
-        """May run in another process, so it returns no more than it must."""
-
-    def merge(self, chunk: Any, computed: Any) -> Any: ...
 
 
 class Seeded:
@@ -74,53 +52,6 @@ def key_of(step: Plan, context: Context) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Apply(Local):
-    """Run user code on units of rows. Units and seeds go by row number, so workers change only the speed."""
-
-    seeded_function: Seeded
-
-    @classmethod
-    def of(cls, upstream: Plan, function: Function) -> Apply:
-        return cls(upstream, Seeded(function))
-
-    @property
-    def function(self) -> Function:
-        return self.seeded_function.function
-
-    @property
-    def work(self) -> Callable[[Any], Any]:
-        return self.seeded_function
-
-    @property
-    def rowwise(self) -> bool:
-        return self.function.rowwise
-
-    @property
-    def keeps_count(self) -> bool:
-        return self.function.keeps_count
-
-    def describe(self) -> str:
-        return self.function.name
-
-    def _jobs(self, context: Context, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
-        position, index = cursor or (None, 0)
-        reader = Reader(self.upstream, context, position)
-        key = key_of(self, context)
-        while reader.available():
-            position = reader.position
-            chunk = reader.read(self.function.unit(index, reader.at_hand))
-            yield (chunk, index, key), (chunk, [position, index])
-            index += len(chunk)
-
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        if context.peeking and self.function.keeps_columns:
-            yield from self.upstream.open(context, cursor)
-            return
-        for computed, (chunk, start) in context.run(self.work, self._jobs(context, cursor)):
-            yield self.function.merge(chunk, computed), start
-
-
-@dataclass(frozen=True, eq=False)
 class Slice(Step):
     """It always picks the same rows of an input that ends, so that a `take` and a `skip` stay apart.
 
@@ -137,8 +68,12 @@ class Slice(Step):
         return self.stop is None and self.upstream.endless
 
     @property
-    def _pins(self) -> bool:
+    def pins(self) -> bool:
         return not (self.anew or self.upstream.endless) and (self.start, self.stop) != (0, None)
+
+    @property
+    def side(self) -> str:
+        return "skip" if self.stop is None else "take"
 
     @property
     def _shuffling(self) -> Shuffling | None:
@@ -156,17 +91,22 @@ class Slice(Step):
         return f"skip {self.start}" if self.stop is None else f"take {self.stop}"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        if context.peeking:
-            yield from self.upstream.open(context, cursor)
-            return
-        if self._pins:
+        if self.pins:
             if self.reorders and any(context.turn) and self._shuffling is not None:
                 yield from Window(dataclasses.replace(self, reorders=False), self._shuffling).open(context, cursor)
                 return
             context = dataclasses.replace(context, pinned=len(context.lap))
+            for lot in filter(None, (step.lot for step in self.upstream.walk())):
+                lot.sides_read.add(self.side)
         position, index = cursor or ([None, self.start], self.start)
-        reader = Reader(self.upstream, context, position)
-        while (self.stop is None or index < self.stop) and (count := reader.available()):
+        demand = context.demand and Demand(context.demand)
+        shifted = None if self.start else context.shifted  # Going back might give rows that were to be skipped.
+        reader = Reader(self.upstream, dataclasses.replace(context, demand=demand, shifted=shifted), position)
+        while self.stop is None or index < self.stop:
+            if demand is not None and self.stop is not None and self.stop - index <= _NEAR_END:
+                demand.bound = self.stop - index
+            if not (count := reader.available()):
+                return
             count = count if self.stop is None else min(count, self.stop - index)
             position = reader.position
             yield reader.read(count), [position, index]
@@ -216,6 +156,11 @@ class Group(Local):
     size: int
     drop_last: bool
     nest: Callable[[Any, int], Any]
+    ordered: bool = False
+
+    @property
+    def needs_order(self) -> bool:
+        return self.ordered
 
     def counts(self, context: Context) -> Indices | None:
         counts = self.upstream.counts(context)

@@ -10,7 +10,6 @@ from torch.utils.data import IterableDataset
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data._feeds.indexed.feed import IndexedFeed
 from feedline.data._feeds.iterable.feed import IterableFeed
-from feedline.data._feeds.stream import StreamFeed
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.resources import Resources
 
@@ -28,6 +27,8 @@ def is_pipe(dataset: Any) -> bool:
 
 def feed_for(dataset: Any, resources: Resources) -> Feed:
     if is_stream(dataset):
+        from feedline.data._feeds.stream import StreamFeed  # It imports Arrow.
+
         return StreamFeed(dataset, resources)
     if is_pipe(dataset):
         from feedline.data._feeds.pipe import PipeFeed  # A loader without a pipe does not pay for importing them.

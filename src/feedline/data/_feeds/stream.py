@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,18 +13,35 @@ from feedline.core import buffers, generators, timing
 from feedline.core.batch import Batch
 from feedline.core.destination import Destination
 from feedline.core.held_generators import HeldState
+from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Traits
 from feedline.core.keys import RandomKey
-from feedline.core.stream import Context, Reader, run_inline
+from feedline.core.stream import Context, Demand, Reader, Runner, run_inline
+from feedline.core.torch_private import WorkerInfo
 from feedline.data._feeds.cutting import Cutter, Share
 from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
+from feedline.data._feeds.stateful_steps import (
+    EntangledReader,
+    InOneProcess,
+    StatefulRunner,
+    entangled_part,
+    read_elsewhere,
+)
 from feedline.data._loader.explain import same_for_any_worker_count
 from feedline.data._loader.feed import Description, Feed, Identity
 from feedline.data._loader.passes import Batches, Delivered, Pass, Position, State
 from feedline.data._loader.placement import Placement, has_own_collate_fn, place_work
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers, collate_batch
+from feedline.datasets.iterable import IterableDataset
+from feedline.datasets.iterable_base import Reached
+from feedline.datasets.stream_layouts import FIRST
+from feedline.datasets.stream_passes import PassStart, has_generator, keeps_state, shares_rows, shares_state
+from feedline.execution.dispatch import Dispatcher
 from feedline.streams.dealing import Deal
+from feedline.streams.draws import user_seeds
+from feedline.streams.plan import Plan
+from feedline.streams.shards import CountedShards
 
 
 @dataclass
@@ -53,25 +71,37 @@ class _Finisher:
 
 
 class _StreamOrder:
-    """What the pass saves: where the stream is, and how it was cut among the ranks."""
+    """What the pass saves: what it began with, where the stream is, and how it was cut among the ranks."""
 
-    def __init__(self, saved: dict[str, Any] | None, world: int) -> None:
-        self.world = world
+    def __init__(self, start: PassStart, world: int, mark: Mark) -> None:
+        self.start, self.world, self.first_mark = start, world, mark
         self.share: Share | None = None  # Set if this pass may hold rows back.
         self.held = False  # Whether each rank had exactly one row left at the start.
-        self.cuts: list[list[int]] = []
-        self.keys: list[int] | None = None  # Those of a state that was loaded into the stream itself.
-        self.start: list[Any] = [None, 0, 0]  # The position, this rank's rows so far, and what full batches would be.
-        if saved is not None:
-            self.cuts, self.keys, self.start = saved["cuts"], saved["keys"], saved["cursor"]
-            self.held = saved["held"] and saved["world"] == world
-            if saved["world"] != world:
-                self.cuts = [*self.cuts, [saved["world"], self.start[2], int(saved["held"])]]
-                self.start = [None, 0, 0]
+        self.has_own_keys = False  # Whether they come from a state that was loaded into the stream itself.
+
+    @classmethod
+    def resumed(cls, saved: State, stream: IterableDataset, key: int) -> _StreamOrder:
+        """`key` is this rank's, since the state may be another's."""
+        if "start" in saved:
+            start, has_own_keys = PassStart.from_json(saved["start"]), saved["has_own_keys"]
+        else:
+            own_key, common = saved["keys"] or (key, key)
+            start = PassStart.of_first_release(stream.epoch, own_key, common, saved["cuts"], bool(stream.ranks))
+            has_own_keys = saved["keys"] is not None
+        world, mark = stream.ranks[1] if stream.ranks else 1, saved["cursor"]
+        if not has_own_keys:
+            start = dataclasses.replace(start, key=key)
+        if saved["world"] != world:
+            start = dataclasses.replace(start, cuts=[*start.cuts, [saved["world"], mark[2], int(saved["held"])]])
+            mark = [None, 0, 0]
+        order = cls(start, world, mark)
+        order.held, order.has_own_keys = saved["held"] and saved["world"] == world, has_own_keys
+        return order
 
     def save(self, mark: Mark) -> State:
-        held = self.held if mark is self.start else self.share is not None and self.share.holds_back(mark[2])
-        return {"world": self.world, "cuts": self.cuts, "keys": self.keys, "held": held, "cursor": mark}
+        held = self.held if mark is self.first_mark else self.share is not None and self.share.holds_back(mark[2])
+        state = {"start": self.start.to_json(), "has_own_keys": self.has_own_keys}
+        return state | {"world": self.world, "held": held, "cursor": mark}
 
 
 def _finished(
@@ -106,7 +136,7 @@ def _equal_steps(stream: Any, settings: Settings) -> str:
         return "yes, but each reads all the rows: see split_dataset_by_node"
     if any(isinstance(step, Deal) and (step.dealing.pads or settings.drop_last) for step in stream.plan.walk()):
         return "yes: batches are dealt out in turn"
-    context = stream.context(0, 0)
+    context = Context(stream.epoch)
     counts, share = stream.plan.counts(context), Share.of(stream.plan, context, 0)
     if counts is None and stream.plan.strided:
         return "yes" if settings.drop_last or (settings.batch_size or 1) > 1 else "no: there is no batch to split"
@@ -119,10 +149,10 @@ def _equal_steps(stream: Any, settings: Settings) -> str:
     return "yes"
 
 
-def _progress(delivered: Delivered, running: State, start: Mark) -> State:
+def _reached(delivered: Delivered, first: Reached) -> Reached:
     """What the stream's own `state_dict` gives: the place after the last batch that the caller has received."""
-    mark = delivered.position.cursor or start
-    return running | {"position": mark[0], "rows": mark[1]}
+    mark = delivered.position.cursor
+    return first if mark is None else first._replace(position=mark[0], rows=mark[1])
 
 
 class StreamFeed(Feed):
@@ -133,50 +163,93 @@ class StreamFeed(Feed):
 
     def _placement(self, settings: Settings) -> Placement:
         user_code = [f"the stream's {step.describe()}" for step in self.dataset.plan.walk() if step.work]
+        if any(step.keeps_state and not step.work for step in self.dataset.plan.walk()):
+            user_code.append("the stream's generator")
         if self.dataset.reading.user_code:
             user_code.append("the transform")
         return place_work(settings, Traits(user_code=tuple(user_code), sample_bytes=1 << 20))
 
-    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
+    def _new_start(self, settings: Settings, key: int) -> PassStart:
+        """Ranks may divide the rows by draws of their own. Without workers, torch would leave those to their seeds."""
+        stream, steps = self.dataset, list(self.dataset.plan.walk())
+        may_divide = has_generator(stream.plan) or (settings.seed is None and any(s.decides_rows for s in steps))
+        is_undivided = stream.ranks is None and rank_and_world_size()[1] > 1 and not shares_rows(stream.plan)
+        follows_user = may_divide and is_undivided and settings.num_workers == 0 and stream.layout != FIRST
+        seeds = user_seeds() if follows_user else None
+        return stream.new_pass(key=key, common=0 if stream.ranks else key, user_seeds=seeds)
+
+    def _order(self, settings: Settings, run: Pass) -> _StreamOrder:
+        stream, key = self.dataset, self.random_key(settings, run)
+        world, own = stream.ranks[1] if stream.ranks else 1, stream.loaded_pass()
+        if run.saved is not None:
+            return _StreamOrder.resumed(run.saved["order"], stream, key)
+        if own is None:
+            return _StreamOrder(self._new_start(settings, key), world, [None, 0, 0])
+        order = _StreamOrder(own.start, world, [own.position, own.rows, own.rows])
+        order.has_own_keys = True
+        return order
+
+    def _start_work(
+        self, settings: Settings, start: PassStart, finisher: _Finisher, worker_seed: int, workers: Workers
+    ) -> tuple[Plan, Runner]:
+        """The plan of the pass, and what runs its jobs."""
+        stream, placement = self.dataset, self._placement(settings)
+        plan, in_processes = start.plan(stream.layouts), placement.place == "processes"
+        steps = [step for step in stream.plan.walk() if step.work and placement.place != "threads"]
+        works: list[Any] = [step.work for step in steps if not step.keeps_state]
+        stateful = [InOneProcess(step.work) for step in steps if step.keeps_state]
+        if in_processes and (part := entangled_part(plan)) is not None:
+            reader = EntangledReader(stream.layouts)
+            plan, stateful = read_elsewhere(plan, part, reader, start), [InOneProcess(reader)]
+        if settings.executor == "ray":
+            shards = (getattr(step, "shards", None) for step in stream.plan.walk())
+            works += [each.reading for each in shards if isinstance(each, CountedShards)]
+        works += [finisher, *stateful]
+        runner = start_runner(stream, settings, placement, worker_seed, works, workers)
+        if in_processes and stateful:
+            assert workers.prefetcher is not None
+            on_first = Dispatcher(workers.prefetcher, works, max(settings.ahead, 1), lanes=1)
+            runner = StatefulRunner(stateful, on_first.run, runner)
+        return plan, runner
+
+    def _context(self, settings: Settings, start: PassStart, runner: Runner, worker_seed: int) -> Context:
         stream = self.dataset
-        placement, (rank, world) = self._placement(settings), stream.ranks or (0, 1)
-        order = _StreamOrder(run.saved and run.saved["order"], world)
-        if (own := stream.take_loaded()) is not None and run.saved is None:
-            order.cuts, order.keys = own["cuts"], [own["key"], own["common"]]
-            order.start = [own["position"], own["rows"], own["rows"]]
-        reading, plan = stream.reading, stream.plan
+        bound = (settings.batch_size or 1) if runner is run_inline and keeps_state(stream.plan) else None
+        worker = WorkerInfo(id=0, num_workers=1, seed=worker_seed, dataset=stream) if settings.num_workers else None
+        demand = Demand(bound=bound, singly=runner is run_inline and shares_state(stream.plan))
+        return start.context(demand, run=runner, reads_away=settings.executor == "ray", worker=worker)
+
+    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
+        stream, reading = self.dataset, self.dataset.reading
         worker_seed = run.draw_base_seed(settings, settings.seed)
+        order, (rank, world) = self._order(settings, run), stream.ranks or (0, 1)
         user_code = reading.user_code or (settings.batched and has_own_collate_fn(settings))
-        seeds = user_code and placement.place != "threads"
+        seeds = user_code and self._placement(settings).place != "threads"
         there = self.resources.planning_for(settings).destination
         finisher = _Finisher(reading, settings.collate_fn, settings.batched, seeds, there and Destination(there.device))
-        works = [step.work for step in plan.walk() if step.work and placement.place != "threads"]
-        away = settings.executor == "ray"
-        reads = [getattr(getattr(step, "shards", None), "reading", None) for step in plan.walk() if away]
-        works += [*filter(None, reads), finisher]
-        runner = start_runner(stream, settings, placement, worker_seed, works, workers)
-        key, shared = order.keys or [self.random_key(settings, run)] * 2
-        context: Context = stream.context(key, shared, cuts=tuple(order.cuts), run=runner, reads_away=away)
+        plan, runner = self._start_work(settings, order.start, finisher, worker_seed, workers)
+        context = self._context(settings, order.start, runner, worker_seed)
         size, share = settings.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
         order.share = share if share and size > 1 and share.least and not settings.drop_last else None
-        position, rows, nominal = order.start
+        position, rows, nominal = order.first_mark
         order.held = order.held and share is not None and share.holds_back(nominal)
-        if share and plan.elastic and own is None and (due := min(nominal, share.own - order.held)) != rows:
+        is_from_stream = order.has_own_keys and run.saved is None
+        if share and plan.elastic and not is_from_stream and (due := min(nominal, share.own - order.held)) != rows:
             position, rows = [position[0], position[1] + due - rows], due  # It is another rank's state.
             if position[1] < 0:
                 position = [None, rows]
-        order.start = [position, rows, nominal]
+        order.first_mark = [position, rows, nominal]
         learn = functools.partial(Share.of_stride, context.totals, rank, world) if plan.strided and not share else None
         reader = Reader(plan, context, position)
-        cutter = Cutter(reader, reading, size, settings.drop_last, key, share, not user_code, learn)
+        cutter = Cutter(reader, reading, size, settings.drop_last, order.start.key, share, not user_code, learn)
         groups = _finished(cutter.jobs(rows, nominal), finisher, runner, self.resources.pool, reading)
-        running = {"epoch": int(stream.epoch), "key": key, "common": shared, "cuts": order.cuts}
-        stream.follow(functools.partial(_progress, run.delivered, running, order.start))
+        first = Reached(stream.epoch, stream.reshuffles, order.start, position, rows)
+        stream.follow(functools.partial(_reached, run.delivered, first))
         return PlannedBatches(
             self,
             settings,
             workers,
-            start=Position(run.position.batches, rows, order.start),
+            start=Position(run.position.batches, rows, order.first_mark),
             marked=_one_by_one(groups, workers.tally.stages),
             save_mark=order.save,
             endless=plan.endless,
@@ -185,14 +258,18 @@ class StreamFeed(Feed):
         )
 
     def identity(self, settings: Settings) -> Identity:
-        elastic = self.dataset.plan.elastic and self.dataset.ranks is not None
+        return self.identity_for(settings, {"layout": self.dataset.layout})
+
+    def identity_for(self, settings: Settings, state: State) -> Identity:
+        elastic = self.dataset.layouts.numbered(state.get("layout", FIRST)).elastic and self.dataset.ranks is not None
         return Identity(self.dataset.identity(), None, None if elastic else list(self.ranks(settings)))
 
     def save(self, settings: Settings) -> State:
-        return {"entropy": self.dataset.entropy}
+        return {"entropy": self.dataset.entropy, "layout": self.dataset.layout}
 
     def load(self, settings: Settings, state: State) -> None:
         self.dataset.entropy = state["entropy"]
+        self.dataset.layout = state.get("layout", FIRST)
 
     def describe(self, settings: Settings) -> Description:
         stream, placement = self.dataset, self._placement(settings)
@@ -204,6 +281,12 @@ class StreamFeed(Feed):
             "exact resume": "no, if user code draws from the generator that it holds" if holds else "yes",
             "resume on other ranks": elastic,
         }
+        if stateful := [step.describe() for step in stream.plan.walk() if step.keeps_state]:
+            whose = " and ".join(stateful)
+            promises["exact resume"] = f"no, unless you restore the state of the stream's {whose}"
+            promises["same for any worker count"] = (
+                f"in the first pass; with workers, one of them runs the stream's {whose} on a copy of its state"
+            )
         if self.ranks(settings)[1] > 1:
             promises["equal steps on all ranks"] = _equal_steps(stream, settings)
         return Description(tuple(step.describe() for step in stream.plan.walk()), placement, promises)

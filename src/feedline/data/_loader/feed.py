@@ -52,6 +52,10 @@ class Feed(ABC):
     @abstractmethod
     def describe(self, settings: Settings) -> Description: ...
 
+    def identity_for(self, settings: Settings, state: State) -> Identity:
+        """Its identity once it has loaded this state."""
+        return self.identity(settings)
+
     def split(self, settings: Settings) -> tuple[int, int] | None:
         """The number of this rank's share and the number of shares, if the data is known to be divided."""
         return None

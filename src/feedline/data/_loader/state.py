@@ -63,7 +63,7 @@ def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epoc
     """The epochs to go on with, and the seed of the loader that saved the state."""
     feed.forget()
     body = _unpacked(state, feed, settings)
-    _check_agreement(Identity(body["data"], body["sampler"], body["ranks"]), feed.identity(settings))
+    _check_agreement(Identity(body["data"], body["sampler"], body["ranks"]), feed.identity_for(settings, body))
     feed.resources.stop_workers()
     for generator, saved in zip(own_generators(settings), body["generators"], strict=False):
         generator.set_state(generators.unpack_state(saved))

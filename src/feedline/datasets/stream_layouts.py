@@ -1,0 +1,30 @@
+"""The two plans of a stream.
+
+A state holds places in a plan, so it only means something in the plan that it was saved in. Since the first release,
+shuffles mix more, and neither they nor splits get ahead of a step that minds the order of its rows. A run that was
+begun with that release therefore goes on in the plan that it would have built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from feedline.streams.plan import Plan
+
+FIRST, CURRENT = 1, 2
+
+
+class Layouts(NamedTuple):
+    first: Plan
+    current: Plan
+
+    def then(self, verb: Callable[[Plan], Plan]) -> Layouts:
+        return Layouts(verb(self.first), verb(self.current))
+
+    def each_its_way(self, verb: Callable[[Plan, bool], Plan]) -> Layouts:
+        """The verb is also told whether the plan is the current one."""
+        return Layouts(verb(self.first, False), verb(self.current, True))
+
+    def numbered(self, layout: int) -> Plan:
+        return self.first if layout == FIRST else self.current

@@ -1,0 +1,70 @@
+"""The random numbers of a stream's user code.
+
+Each unit of rows gets global generators of its own, so that a resume can give it the same draws again.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from feedline.core import generators
+from feedline.core.digest import digest
+from feedline.core.held_generators import LibraryGenerators, set_state, state_of
+from feedline.core.keys import UserSeeds, draw_seed
+
+
+def user_seeds() -> UserSeeds:
+    """Reading them draws nothing, so a look at a stream on one rank leaves that rank's generators like the others'."""
+    now = generators.snapshot()
+    return UserSeeds(*(int(digest(state)[:15], 16) for state in (now.python, now.numpy, now.torch)))
+
+
+class FollowingUser(generators.Private):
+    """Each generator is seeded from the user's own of its kind, which moves on whenever this one is drawn from.
+
+    So a program that seeds only `random` repeats, and ranks draw alike exactly if the user has seeded them alike.
+    """
+
+    @classmethod
+    def of(cls, seeds: UserSeeds) -> FollowingUser:
+        outer = generators.take()
+        random.seed(seeds.python)
+        np.random.seed(seeds.numpy % 2**32)
+        torch.default_generator.manual_seed(seeds.torch)
+        private = cls(generators.take())
+        generators.restore(outer)
+        return private
+
+    def __exit__(self, *error: object) -> None:
+        before = self.state
+        super().__exit__(*error)
+        draws: dict[str, Callable[[], float]] = {"python": random.random, "numpy": np.random.random, "torch": draw_seed}
+        for name in self.state.differences(before):
+            draws[name]()
+
+
+class UnitDraws:
+    """The draws that `call_seeded` gives a function, for a unit that is run in several parts."""
+
+    def __init__(self, function: object, key: int, index: int) -> None:
+        self._globals, libraries = generators.Private.seeded(key, index), LibraryGenerators(function)
+        self._held = libraries.generators
+        with libraries.seeded(key, index):
+            self._states = list(map(state_of, self._held))
+
+    def _swap_held(self) -> None:
+        states, self._states = self._states, list(map(state_of, self._held))
+        for generator, state in zip(self._held, states, strict=True):
+            set_state(generator, state)
+
+    def __enter__(self) -> None:
+        self._globals.__enter__()
+        self._swap_held()
+
+    def __exit__(self, *error: object) -> None:
+        self._swap_held()
+        self._globals.__exit__(*error)
