@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Importing it would ask PyPI for a newer release.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # Tests of the Hub start their own.
 
 settings.register_profile(

@@ -373,3 +373,8 @@ def test_the_parts_of_a_concatenation_may_collate_for_themselves(loader, batch_s
     parts = [part, stock.Subset(part, [3, 1, 2, 0]), part]
     expected = list(stock.DataLoader(stock.ConcatDataset(parts), batch_size))
     assert_same(list(loader(ours.ConcatDataset(parts), batch_size)), expected)
+
+
+@pytest.mark.parametrize("make", [ours.TensorDataset, lambda values: ours.ConcatDataset([ours.TensorDataset(values)])])
+def test_torchs_loader_does_not_bypass_such_a_wrapper_either(make):
+    assert flat(stock.DataLoader(Negated(make(torch.arange(20))), 10)) == list(range(0, -20, -1))

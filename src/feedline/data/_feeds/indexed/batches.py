@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from feedline.core.indexed import Indexed
-from feedline.data._feeds.hooks import Precaution, has_hooks, state_from
+from feedline.data._feeds.hooks import Precaution, has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.fetch import CopyState, DeviceFetcher, Fetcher, Job, Report
 from feedline.data._feeds.indexed.orders import DrawnOrder, IteratedOrder, Order, Step
 from feedline.data._feeds.indexed.sampling import Sampling
@@ -60,6 +60,8 @@ class IndexedBatches(Batches):
             self._copies, self._unloaded = run.previous._copies, set(run.previous._unloaded)
         self._hook_is_here = has_hooks(feed.dataset) and placement.place == "inline"
         self._precaution = Precaution()
+        if self._hook_is_here and self._unloaded:
+            load_into(feed.dataset, snapshots[self._unloaded.pop()]["dataset"])
 
         self._order = self._make_order(run, placement)
         self._worker_seed = run.draw_base_seed(settings, settings.seed)
@@ -259,7 +261,7 @@ class IndexedBatches(Batches):
         idle = position is self._idle_at
         if idle and self._steps is None and has_hooks(self._sampling.sampler):
             self._open()  # As in torchdata, its hook is asked only after its `__iter__`.
-        if self._hook_is_here and not self._unloaded and (idle or copies[0] is None):
+        if self._hook_is_here and (idle or copies[0] is None):
             copies = (CopyState(state_from(self._feed.dataset)),)
         lanes = [{"snapshot": snapshot} for snapshot in self._snapshots(copies)]
         return {"order": self._order.save(order, idle), "skipped": skipped, "lanes": lanes}

@@ -18,6 +18,7 @@ class HookStates(NamedTuple):
     iterator: Any = None
     generators: Snapshot | None = None  # The global ones at that moment.
     ran_out: bool = False
+    samples: int = 0
 
     def to_json(self) -> State:
         return self._asdict() | {"generators": self.generators and self.generators.to_json()}
@@ -36,14 +37,15 @@ class CopyCursor(NamedTuple):
     first: str | None = None  # The digest of its first batch.
     snapshot: HookStates | None = None
     sharded: bool = False  # Whether the dataset may know which worker it is in.
-    short: int = 0  # The samples that its last batch lacked.
+    samples: int = 0  # Version 1 states do not say.
 
     def to_json(self) -> State:
         return self._asdict() | {"snapshot": self.snapshot and self.snapshot.to_json()}
 
     @classmethod
     def from_json(cls, saved: State) -> CopyCursor:
-        return cls(**saved)._replace(snapshot=saved["snapshot"] and HookStates.from_json(saved["snapshot"]))
+        fields = {name: saved[name] for name in cls._fields if name in saved}
+        return cls(**fields)._replace(snapshot=saved["snapshot"] and HookStates.from_json(saved["snapshot"]))
 
 
 def carried_over(dataset: object, cursors: Sequence[CopyCursor]) -> State:

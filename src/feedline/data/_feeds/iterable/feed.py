@@ -19,7 +19,7 @@ from feedline.data._feeds.iterable.in_workers import Cursor, WorkerBatches
 from feedline.data._feeds.iterable.inline import InlineBatches, SharedDraws
 from feedline.data._feeds.iterable.watching import may_ask_the_process
 from feedline.data._loader.feed import Description, Feed, Identity
-from feedline.data._loader.passes import Batches, Pass, Position, State
+from feedline.data._loader.passes import Batches, Pass, State
 from feedline.data._loader.placement import Placement, only_seeds, place_work
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
@@ -82,13 +82,12 @@ class IterableFeed(Feed):
             cursor = self._new_cursor(settings, run, count)
         init_fn = None if placement.place == "inline" else settings.worker_init_fn
         setup = workers.setup(self.dataset, placement, self._draw_seeds(settings, run), init_fn)
-        batching = settings.batch_size, settings.drop_last, settings.snapshot_every_n_steps
+        batching = settings.batch_sampler, settings.drop_last, settings.snapshot_every_n_steps
         fetcher = CopyFetcher(setup, settings.collate_fn, *batching, self.ranks(settings))
         opening = Opening(run.base_seed, self.random_key(settings, run), run.pipe_seed, cursor.copies[0], False, False)
         if placement.place == "inline":
-            return InlineBatches(fetcher, opening, saved, self._draws, workers.tally)
-        samples = sum(each.batches * (settings.batch_size or 1) - each.short for each in cursor.copies)
-        start = Position(run.position.batches, run.position.samples or samples, cursor)
+            return InlineBatches(fetcher, opening, run, self._draws, workers.tally)
+        start = run.position._replace(cursor=cursor)
         self._latest = WorkerBatches(fetcher, opening, start, count, workers, settings.persistent_workers)
         return self._latest
 

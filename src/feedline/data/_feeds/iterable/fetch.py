@@ -59,7 +59,7 @@ class CopyFetcher:
 
     setup: WorkerSetup
     collate_fn: Callable[[Any], Any]
-    batch_size: int | None
+    batcher: Any  # The loader's `batch_sampler`, or None. As in torch, the size of each batch is read from it.
     drop_last: bool
     snapshot_every: int
     ranks: tuple[int, int]
@@ -116,7 +116,9 @@ class CopyFetcher:
         of_iterator = state_from(self._iterator) if has_hooks(self._iterator) else None
         apart = self._iterator is not self.dataset and has_hooks(self.dataset)
         of_dataset = state_from(self.dataset) if apart else None
-        self.at = self.at._replace(snapshot=HookStates(self.at.batches, of_dataset, of_iterator, drawn, self._ran_out))
+        self.at = self.at._replace(
+            snapshot=HookStates(self.at.batches, of_dataset, of_iterator, drawn, self._ran_out, self.at.samples)
+        )
 
     def open(self, opening: Opening) -> None:
         self._iterator, self._opening, self._loaded = None, opening, False
@@ -126,7 +128,7 @@ class CopyFetcher:
         snapshot = opening.cursor.snapshot or HookStates()
         # A worker that has lived through the pass before is in that state already.
         loads, self._fresh = self._fresh or snapshot.batches > 0, False
-        self.at = opening.cursor._replace(batches=snapshot.batches, done=False)
+        self.at = opening.cursor._replace(batches=snapshot.batches, samples=snapshot.samples, done=False)
         self._library, self._ran_out = LibraryGenerators(self.dataset, self.collate_fn), snapshot.ran_out
         if isinstance(self.dataset, IterDataPipe):
             self._prepare_pipe(opening.pipe_seed or 0)
@@ -217,7 +219,7 @@ class CopyFetcher:
             return self._next_batch()
 
     def _next_batch(self) -> Any:
-        at, size = self.at, self.batch_size or 1
+        at, size = self.at, 1 if self.batcher is None else self.batcher.batch_size
         if at.done:
             return None
         samples: list[Any] = []
@@ -228,20 +230,18 @@ class CopyFetcher:
             if not self._ran_out:  # Some iterators start over if they are asked again.
                 samples.extend(items_of(self._iterator, size - len(samples)))
         except Exception as error:
-            where = f"in sample {at.batches * size + len(samples)} of {type(self.dataset).__name__}"
+            where = f"in sample {at.samples + len(samples)} of {type(self.dataset).__name__}"
             raise locate(error, where if self._workers == 1 or self._alone else f"{where} in worker {self._worker}")
         finally:  # A batch that fails keeps its number.
             sharded = at.sharded or self._may_know_its_worker()
-            self.at = CopyCursor(at.batches + 1, False, at.first, at.snapshot, sharded, at.short)
+            self.at = CopyCursor(at.batches + 1, False, at.first, at.snapshot, sharded, at.samples + len(samples))
         self._ran_out = len(samples) < size
         if not samples or (self._ran_out and self.drop_last):
             self.at = self.at._replace(batches=at.batches, done=True)
             self._unload()
             return None
-        if self._ran_out:
-            self.at = self.at._replace(short=size - len(samples))
         try:
-            batch = self.collate_fn(samples if self.batch_size else samples[0])
+            batch = self.collate_fn(samples[0] if self.batcher is None else samples)
         except StopIteration as error:
             raise locate(error, "in the collate_fn")
         if at.batches == 0:
@@ -249,11 +249,14 @@ class CopyFetcher:
         return batch
 
     def replay_to(self, number: int) -> None:
+        wanted = self._opening.cursor
         while self.at.batches < number and not self.at.done:
             first, expected = self.at.batches == 0, self.at.first
             with contextlib.suppress(Exception):  # It was raised when the batch was first made.
                 self.next_batch()
-            if self.at.done or (first and expected is not None and self.at.first != expected):
+            other_start = first and expected is not None and self.at.first != expected
+            other_count = self.at.batches == wanted.batches and wanted.samples not in (0, self.at.samples)
+            if self.at.done or other_start or other_count:
                 self._iterator = None
                 raise RuntimeError(
                     f"Cannot go on where {type(self.dataset).__name__} stopped: it does not give the same samples "

@@ -31,7 +31,7 @@ class WorkerBatches(Batches):
     def __init__(
         self, fetcher: CopyFetcher, opening: Opening, start: Position, count: int, workers: Workers, lives_on: bool
     ) -> None:
-        self._dataset, self._size = fetcher.dataset, fetcher.batch_size or 1
+        self._dataset = fetcher.dataset
         self._opening, self._count, self._workers, self._lives_on = opening, count, workers, lives_on
         self.start = self._at = start
         self.copies, self._turn, self._compared = list(start.cursor.copies), start.cursor.turn, start.cursor.compared
@@ -118,7 +118,7 @@ class WorkerBatches(Batches):
 
     def _delivered(self, worker: int) -> Position:
         turn = 0 if self._compared else (worker + 1) % len(self.copies)
-        samples = self._at.samples + self._size - self.copies[worker].short
+        samples = sum(each.samples for each in self.copies[: 1 if self._compared else None])
         self._at = Position(self._at.batches + 1, samples, Cursor(tuple(self.copies), turn, self._compared))
         return self._at
 

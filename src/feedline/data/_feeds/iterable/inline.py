@@ -13,7 +13,7 @@ from feedline.core.generators import Snapshot
 from feedline.data._feeds.hooks import Precaution
 from feedline.data._feeds.iterable.cursor import CopyCursor, carried_over
 from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening
-from feedline.data._loader.passes import Batches, Position, State
+from feedline.data._loader.passes import Batches, Delivered, Pass, Position, State
 from feedline.data._loader.stats import Tally
 from feedline.data._loader.workers import seed_as_torch_does
 
@@ -26,11 +26,14 @@ class SharedDraws:
 
     by_dataset: set[str] = field(default_factory=set)
     by_both: set[str] = field(default_factory=set)  # The dataset's draws from these cannot be made again by replay.
-    before_batch: Snapshot | None = None  # Set while a batch is on its way.
+    # The generators as they were before the latest batch. They count for as long as that has not been delivered.
+    before_batch: tuple[Delivered, Position, Snapshot] | None = None
 
     def save(self) -> State | None:
         """The generators that only the dataset draws from. The others are the training script's to save."""
-        now, names = self.before_batch or generators.snapshot(), sorted(self.by_dataset - self.by_both)
+        now, names = generators.snapshot(), sorted(self.by_dataset - self.by_both)
+        if self.before_batch is not None and self.before_batch[0].position is self.before_batch[1]:
+            now = self.before_batch[2]
         return {"names": names, "states": now.to_json()} if names else None
 
     def load(self, saved: State | None) -> None:
@@ -45,10 +48,9 @@ class InlineBatches(Batches):
 
     opens_late = True
 
-    def __init__(
-        self, fetcher: CopyFetcher, opening: Opening, saved: State | None, draws: SharedDraws, tally: Tally
-    ) -> None:
+    def __init__(self, fetcher: CopyFetcher, opening: Opening, run: Pass, draws: SharedDraws, tally: Tally) -> None:
         self._fetcher, self._draws, self._tally = fetcher, draws, tally
+        self._delivered, saved, draws.before_batch = run.delivered, run.saved, None
         self._precaution = Precaution(least_seconds=1)
         self._private: generators.Private | None = None
         self._by_loop: set[str] = set()
@@ -88,7 +90,7 @@ class InlineBatches(Batches):
             )
 
     def _position(self, at: CopyCursor) -> Position:
-        return Position(at.batches, at.batches * (self._fetcher.batch_size or 1) - at.short, at)
+        return Position(at.batches, at.samples, at)
 
     def _note_draws(self, before: Snapshot) -> None:
         self._after = generators.snapshot()
@@ -104,7 +106,10 @@ class InlineBatches(Batches):
         if self._private is not None:
             with self._private:
                 return fetcher.next_batch()
-        before = self._draws.before_batch = generators.snapshot()
+        # Reading NumPy's state disturbs it for a moment, so the last reading stands in meanwhile.
+        self._draws.before_batch = self._delivered, self._delivered.position, self._after
+        before = generators.snapshot()
+        self._draws.before_batch = self._delivered, self._delivered.position, before
         if fetcher.at.batches == 0:
             self._origins.append(before)
         else:
@@ -127,8 +132,11 @@ class InlineBatches(Batches):
             self._tally.waited += perf_counter() - began
         if fetcher.has_hooks:
             self._precaution.take(self._ask_hooks)
-        self._idle_at, self._draws.before_batch = self._position(fetcher.at), None
-        return None if fetcher.at.done else (batch, self._idle_at)
+        self._idle_at = self._position(fetcher.at)
+        if fetcher.at.done:
+            self._draws.before_batch = None
+            return None
+        return batch, self._idle_at
 
     def _ask_hooks(self) -> None:
         drawn = self._after if self._private is None else self._private.state
