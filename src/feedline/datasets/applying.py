@@ -76,13 +76,14 @@ class Call:
         function = functools.partial(self.function, **self.fn_kwargs) if self.fn_kwargs else self.function
         is_plain = self.input_columns is None and not (self.with_indices or self.with_rank)
         finish = self._awaited_update if self.is_async else self._update
+        gives_updates = maps and columns is not None
         results: list[Any] = []
         indices = range(rows.start + offset, rows.stop + offset)
         try:
             for place in range(1 if self.batched else len(rows)):
                 given = source.batch(rows) if columns is None else Row(columns, place, tracks)
                 result = function(given) if is_plain else function(*self._arguments(given, indices, place, rank))
-                results.append(finish(source, given, result) if maps and columns is not None else result)
+                results.append(finish(source, given, result) if gives_updates else result)
         except Exception as error:
             raise self._located(error, indices, len(results))
         return columns, results
@@ -101,14 +102,16 @@ class Call:
             return {}
         if type(result) is not dict and not isinstance(result, Mapping):
             raise TypeError(f"The function of map must return a dict or None, not {result!r:.100}")
-        if self.merges_input:
+        if type(result) is dict and not (row.written or row.lent):  # The usual case.
+            update = result
+        elif self.merges_input:
             update = row.changes(result is row, {} if result is row else result)
             if type(result) is RowCopy:
                 update, result = update | result, row
             if self.remove_columns and update:
                 update = {name: value for name, value in update.items() if name not in self.remove_columns}
             if result is not row:
-                update = {**update, **result} if update or type(result) is not dict else result
+                update = {**update, **result}
         elif result is row and source.format.type != "custom":
             # The other columns stay as they are stored, and do not pass through the format's narrower types.
             changed = row.changes(True, {})

@@ -18,17 +18,16 @@ IMMUTABLE = {int, float, str, bytes, bool}
 def copy_of(value: Any) -> Any:
     """A copy of whatever a column can hold. Other objects are passed on as they are."""
     kind = type(value)
-    if kind in IMMUTABLE or value is None:
-        return value
+    if isinstance(value, dict):
+        copied = value.copy() if kind is dict else copy.copy(value)
+        for key, item in value.items():
+            if type(item) not in IMMUTABLE:
+                copied[key] = copy_of(item)
+        return copied
     if kind is list:  # The items of a list are of one type, so the first stands for all.
         return value.copy() if not value or type(value[0]) in IMMUTABLE else list(map(copy_of, value))
-    if isinstance(value, dict):
-        copied = {key: item if type(item) in IMMUTABLE else copy_of(item) for key, item in value.items()}
-        if kind is dict:
-            return copied
-        alike = copy.copy(value)
-        dict.update(alike, copied)
-        return alike
+    if kind in IMMUTABLE or value is None:
+        return value
     if kind is tuple:
         return tuple(map(copy_of, value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim == 1:

@@ -63,30 +63,30 @@ class RowCopy(dict[str, Any]):
 class Row(MutableMapping[str, Any]):
     """One row, or one batch. If it `tracks`, it keeps a copy of each value that could be edited in place."""
 
-    __slots__ = ("_columns", "_lent", "_place", "_tracks", "written")
+    __slots__ = ("_columns", "_place", "_tracks", "lent", "written")
 
     def __init__(self, columns: Columns, place: int, tracks: bool) -> None:
         self._columns, self._place, self._tracks = columns, place, tracks
         self.written: dict[str, Any] = {}
-        self._lent: dict[str, tuple[Any, Any]] = {}
+        self.lent: dict[str, tuple[Any, Any]] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name in self.written:
             if self.written[name] is DELETED:
                 raise KeyError(name)
             return self.written[name]
-        if name in self._lent:
-            return self._lent[name][0]
+        if name in self.lent:
+            return self.lent[name][0]
         value = self._columns[name][self._place]
         if self._tracks and type(value) not in IMMUTABLE:
-            self._lent[name] = value, copy_of(value)
+            self.lent[name] = value, copy_of(value)
         return value
 
     def changes(self, is_returned: bool, replaced: Mapping[str, Any]) -> dict[str, Any]:
         """What has been assigned, deleted or edited in place. Columns that are `replaced` anyway are not compared."""
-        if not self._lent:
+        if not self.lent:
             return self.written
-        lent, self._lent = self._lent, {}  # They may be whole photos.
+        lent, self.lent = self.lent, {}  # They may be whole photos.
         features = self._columns.source.table.features
         edited = {
             name: value
