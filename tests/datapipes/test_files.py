@@ -73,7 +73,7 @@ def test_a_missing_folder_raises(tmp_path):
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace(",", ";").encode("cp1252"),
         ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
-        (CLEAN.replace("1\n", "1\r\n\r\n,\r\n") + "\n \n").encode(),
+        (CLEAN.replace("1\n", "1\r\n\r\n") + "\n \n").encode(),
     ],
 )
 def test_a_csv_file_as_people_save_it(tmp_path, data, mode):

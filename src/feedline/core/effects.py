@@ -16,13 +16,23 @@ import queue
 import random
 import re
 import site
+import sys
 import sysconfig
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from inspect import getattr_static
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,6 +185,7 @@ class Effects:
     names: set[str] = field(default_factory=set)  # The global variables and attributes that the code mentions.
     holds_objects: bool = False  # Whether it uses an object that might change in a way that the code does not show.
     holds_arrays: bool = False
+    may_draw: bool = False  # Whether it calls anything that could use a global random generator.
     reads_settings: bool = False  # Whether it reads a value that the training loop might change.
 
 
@@ -187,6 +198,7 @@ class _Search:
     def callable(self, value: Any, given: bool, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
         """A library's code is searched only if it is the very function that the pipe was `given`."""
         value = as_written(value)
+        self.found.may_draw |= _may_draw(value)
         if isinstance(value, Trailing):
             self.callable(value.func, given, (*(args or [MISSING]), *value.args), value.keywords)
         elif isinstance(value, functools.partial):
@@ -278,6 +290,7 @@ class _Search:
             self.found.holds_arrays |= any(isinstance(each, _ARRAYS) for each in objects)
         if not (in_library and use.is_global):
             self.found.reads_settings |= any(each is not MISSING and not isinstance(each, _CODE) for each in path)
+        self.found.may_draw |= isinstance(value, ModuleType) or (callable(value) and _may_draw(value))
         keys = {variable, *(id(each) for each in objects if not isinstance(each, FunctionType | MethodType))} - {None}
         keys |= self._ways_to.get(id(path[0]), set())
         if objects:
@@ -288,6 +301,23 @@ class _Search:
         if value is not MISSING:
             self._functions_in(value)
         return value
+
+
+def _may_draw(function: Any) -> bool:
+    """The user's own functions are searched. Of Python's, only those of `random` draw."""
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if isinstance(function, functools.partial) or function is MISSING or not is_library(function):
+        return False
+    if not isinstance(function, type) and not is_library(getattr_static(type(function), "__call__", None)):
+        return False
+    home = getattr(
+        function.__objclass__ if isinstance(function, MethodDescriptorType) else function, "__module__", None
+    )
+    return (
+        not isinstance(home, str)
+        or home.lstrip("_") == random.__name__
+        or home.partition(".")[0] not in sys.stdlib_module_names
+    )
 
 
 def _changes_by_use(value: Any) -> bool:

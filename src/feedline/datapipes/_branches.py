@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, Items
+from feedline.datapipes._lazy import END, keeps_state, lazily
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Plan, Step, Stride
 
@@ -46,12 +47,12 @@ class Hub:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"running": None}
 
-    def join(self, branch: Branch, context: Context) -> _Pass:
+    def join(self, branch: Branch, context: Context, kind: type[_Pass]) -> _Pass:
         """A new pass begins if this branch has been in the last, or one of its own plan has under other seeds."""
         last = self.running
         stale = last is not None and last.joined & branch.chain and last.seeds != _seeds(context)
         if last is None or stale or branch.number in last.joined:
-            last = self.running = _Pass(self, branch.upstream, context, range(self.count))
+            last = self.running = kind(self, branch.upstream, context, range(self.count))
         last.joined.add(branch.number)
         return last
 
@@ -66,7 +67,10 @@ class _Pass:
         self.seeds = _seeds(context)
         self.queues: dict[int, deque[_Entry]] = {number: deque() for number in numbers}
         self.joined: set[int] = set()
-        self._reader: Any = Reader(upstream, context, position)
+        self._reader = self._open(upstream, context, position)
+
+    def _open(self, upstream: Plan, context: Context, position: Position | None) -> Any:
+        return Reader(upstream, context, position)
 
     def disband(self) -> None:
         """Branches that have not begun are to read the input by themselves."""
@@ -104,6 +108,24 @@ class _Pass:
         return True
 
 
+class _LazyPass(_Pass):
+    """It reads one item at a time. A position is then the number of items from the start."""
+
+    def _open(self, upstream: Plan, context: Context, position: Position | None) -> Any:
+        return enumerate(lazily(upstream, context))
+
+    def advance(self, most: int) -> bool:
+        place, item = next(self._reader, (0, END))
+        if item is END:
+            return False
+        if self.hub.name == "fork":
+            for queue in self.queues.values():
+                queue.append((item, None, place, False))
+        elif item[0] in self.queues:
+            self.queues[item[0]].append((item[1], None, place, False))
+        return True
+
+
 @dataclass(frozen=True, eq=False)
 class Branch(Step):
     """A cursor holds the pass's seeds and a position in the input. After a resume, each branch reads by itself."""
@@ -113,6 +135,9 @@ class Branch(Step):
     abreast: bool
     chain: set[int]  # The hub's branches that are in the same plan.
     rank: int
+    divided: bool  # Whether other processes make the same branches, and so must sort the items alike.
+    joined: dict[str, list[Any]]  # For a replay, the seeds that the branches of this plan were read under, by `label`.
+    label: str
 
     def describe(self) -> str:
         return f"{self.hub.name}, branch {self.number} of {self.hub.count}"
@@ -139,19 +164,23 @@ class Branch(Step):
         alike = any(step.decides_rows for step in steps) and not any(isinstance(step, Stride) for step in steps)
         return dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
 
-    def _begin(self, context: Context, cursor: Cursor) -> tuple[_Pass, list[Any]]:
+    def _begin(self, context: Context, cursor: Cursor, kind: type[_Pass] = _Pass) -> tuple[_Pass, list[Any]]:
         """The pass to read from, and its seeds. It is the shared one if that still holds this branch's items."""
         if cursor is not None:
             seeds, position = cursor
         elif context.shares:
-            shared = self.hub.join(self, context)
+            if not context.lap and self.label in self.joined:
+                context = dataclasses.replace(context, **dict(zip(_SEEDS, self.joined[self.label], strict=True)))
+            shared = self.hub.join(self, context, kind)
+            if not context.lap:
+                self.joined[self.label] = shared.seeds
             if self.number in shared.queues:
                 return shared, shared.seeds
             seeds, position = shared.seeds, None
         else:
             seeds, position = _seeds(context), None
         alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
-        return _Pass(self.hub, self.upstream, alone, [self.number], position), seeds
+        return kind(self.hub, self.upstream, alone, [self.number], position), seeds
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         running, seeds = self._begin(self._keyed(context), cursor)
@@ -165,6 +194,24 @@ class Branch(Step):
                 room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
         except BaseException:
             if context.run is not run_inline:  # The workers that serve this pass may be ending.
+                running.disband()
+            raise
+        finally:
+            running.leave(self.number)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        context = self._keyed(context)
+        if self.divided and any(step.decides_rows for step in self.walk()):
+            context = dataclasses.replace(context, seeds=True)
+        by_chunks = context.seeds and not keeps_state(self)  # Seeding each item would be slow.
+        running, _ = self._begin(context, None, _Pass if by_chunks else _LazyPass)
+        queue, copy = running.queues[self.number], self.hub.copy
+        try:
+            while entries := [queue.popleft()] if queue else self._entries(running, 1):
+                item = entries[0][0]
+                yield item if copy is None else copy(item)
+        except BaseException:
+            if context.run is not run_inline:
                 running.disband()
             raise
         finally:

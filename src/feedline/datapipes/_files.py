@@ -10,7 +10,7 @@ import tarfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from feedline.storage.encodings import SAMPLE_BYTES, detect_encoding
@@ -76,8 +76,9 @@ class File:
             raise AttributeError(name)
         return getattr(self.file_obj, name)
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        """The lines of a file, or the members of a tar archive."""
+        return self if hasattr(self.file_obj, "readline") else (member for member in self.file_obj)
 
     def __next__(self) -> Any:
         if line := self.file_obj.readline():

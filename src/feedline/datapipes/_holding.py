@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, run_inline
+from feedline.datapipes._items import chunks_of
+from feedline.datapipes._lazy import Chunked, by_chunks, keeps_state
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan
 
@@ -28,9 +31,12 @@ class Store:
         """Empty it, unless it was filled under the same."""
         if (seeds, owner) != (self.seeds, self.owner):
             self.seeds, self.owner = seeds, owner
-            self.chunks = []  # A new list, by which a pass that is under way can tell.
-            self.size = 0
-            self.complete = False
+            self.empty()
+
+    def empty(self) -> None:
+        self.chunks = []  # A new list, by which a pass that is under way can tell.
+        self.size = 0
+        self.complete = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +70,9 @@ class Cached(Local):
         if store.complete:
             yield from ((chunk.copy(), start) for chunk, start in chunks[:])
             return
+        if keeps_state(self.upstream):  # It cannot go on from the middle.
+            store.empty()
+            chunks = store.chunks
         # A cursor leads to the start of a chunk, so the input goes on from the last stored one, and makes that again.
         number = max(len(chunks) - 1, 0)
         _, resume_at = chunks[number] if chunks else (None, None)
@@ -76,6 +85,9 @@ class Cached(Local):
             number += 1
             yield chunk, start
         store.complete = number == len(chunks) and chunks is store.chunks
+
+    def items(self, context: Context) -> Iterator[Any]:
+        return by_chunks(self.over(Chunked(self.upstream)) if keeps_state(self) else self, context)
 
 
 def _until_fleeting(chunks: Chunks) -> Chunks:
@@ -107,3 +119,6 @@ class Prefetch(Local):
             share = len(chunk) / self.ahead
             yield chunk, start
         yield from chunks  # What follows a fleeting chunk is read only when it is wanted.
+
+    def items(self, context: Context) -> Iterator[Any]:
+        return by_chunks(self.over(Chunked(self.upstream, chunks_of)), context)

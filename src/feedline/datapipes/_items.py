@@ -6,8 +6,11 @@ import copy
 import io
 import itertools
 import pickle
+from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +27,7 @@ CHUNK_BYTES = 4 << 20
 _CHUNK_ITEMS = 256
 _STREAMS = io.IOBase, StreamWrapper
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_COLLECTIONS = list, dict, set, deque, bytearray, array, np.ndarray
 _LIGHT_BYTES = 1024  # After an item that is smaller, the rest of its chunk is taken unseen.
 
 
@@ -31,6 +35,10 @@ class DataChunk(list[T]):
     """A batch or a group of items."""
 
     __slots__ = ()
+
+    @property
+    def items(self) -> list[T]:
+        return list(self)
 
     def raw_iterator(self) -> Iterator[T]:
         return iter(self)
@@ -117,7 +125,7 @@ class Member(io.BytesIO):
 def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4) -> Any:
     """An item that a step may change or read to its end, and leave the original as it is.
 
-    Containers, arrays and unread files are copied, and the rest by `other`. The `depth` ends any cycle.
+    Containers, records, arrays and unread files are copied, and the rest by `other`. The `depth` ends any cycle.
     """
     if (kind := type(item)) in _ATOMS:
         return item
@@ -138,7 +146,19 @@ def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4)
         return item if item.closed else copy.copy(item)
     if other is not None:
         return other(item)
-    return copy.copy(item) if isinstance(item, list | dict | set | deque | bytearray | np.ndarray) else item
+    if depth and isinstance(item, tuple) and hasattr(kind, "_make"):
+        return kind._make(copied(each, None, depth - 1) for each in item)
+    if depth and _is_record(item):
+        twin = copy.copy(item)
+        vars(twin).update({name: copied(value, None, depth - 1) for name, value in vars(item).items()})
+        return twin
+    return copy.copy(item) if isinstance(item, _COLLECTIONS) else item
+
+
+def _is_record(item: Any) -> bool:
+    """Whether it is compared by its fields, so that a copy can stand for it."""
+    by_value = type(item).__eq__ is not object.__eq__
+    return by_value and hasattr(item, "__dict__") and (is_dataclass(item) or type(item) is SimpleNamespace)
 
 
 def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
@@ -157,14 +177,15 @@ def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
             return
 
 
-def chunks_of(items: Iterator[Any], room: int = 1) -> Iterator[Items]:
+def chunks_of(items: Iterator[Any], room: int = 1, most: int = _CHUNK_ITEMS) -> Iterator[Items]:
     """Chunks start with `room` items and grow. Their sizes depend on the items alone, so a replay gives the same."""
     for first in items:
         chunk = Items([first], _holds_open_file(first))
         try:
-            _fill(chunk, items, room - 1)
+            if room > 1:
+                _fill(chunk, items, room - 1)
         except Exception:  # It is raised after the items before it.
             yield chunk
             raise
         yield chunk
-        room = min(2 * room, _CHUNK_ITEMS)
+        room = min(2 * room, most)

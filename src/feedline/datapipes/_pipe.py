@@ -6,33 +6,46 @@ A pipe of ours hides its inputs from that search, and takes all three for the wh
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
 
 import cloudpickle
+import torch
 import torch.utils.data as stock
+from torch.utils.data import graph_settings
+from torch.utils.data.graph import traverse_dps
 
+from feedline.core.effects import effects_of, effects_of_iterable
 from feedline.core.host import joined_ranks, refuse_second_split
 from feedline.core.keys import derive, draw_seed
 from feedline.core.quorum import Quorum
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.torch_private import set_worker_info
 from feedline.datapipes._items import chunks_of, copied
-from feedline.datapipes._stage import Op, draws_for, enclosing, then
+from feedline.datapipes._lazy import END, by_chunks, lazily, seeded, within
+from feedline.datapipes._mixing import Sampled
+from feedline.datapipes._stage import NO_HABITS, Habits, Op, draws_for, enclosing, then
+from feedline.datapipes._stateful_loader import offer_state, stateful_pass
 from feedline.datapipes._steps import Shuffle, has_mark
-from feedline.streams.joins import Mix
-from feedline.streams.plan import Local, Part, Plan, Stride
+from feedline.datapipes._user_code import UserCode
+from feedline.streams.plan import Local, Part, Plan, Stride, agreed
 from feedline.streams.replay import replayed
 from feedline.streams.steps import in_lap, key_of
 
 _MOST_INPUTS = 10_000  # A longer list is taken for data.
+_WHOLE = Part(0, 1, of_ranks=False)
 _running: set[int] = set()  # The ids of the users' pipes that are being iterated.
+
+
+F = TypeVar("F")
 
 
 class _ByValue:
@@ -51,6 +64,11 @@ class Portable:
             return {}
         return {name: _ByValue(value) if callable(value) else value for name, value in vars(self).items()}
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        # torch's search pickles a pipe only to see what it holds. A class that was made in a function would fail that.
+        return reduced if stock.IterDataPipe.getstate_hook is None else (tuple, ())
+
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
@@ -64,14 +82,47 @@ class Setting:
     shuffle: bool | None = None
     rank: int = 0
     world: int = 1  # The ranks that a `sharding_filter` is to divide the items among.
+    workers: int = 0
     divided: bool = False  # Whether other processes make the same plan, to take other parts of it.
+    filtered: bool = False  # Whether a `sharding_filter` follows.
+    frozen: bool = False  # Whether a later step needs the same items in every pass.
+    cached: bool = False  # Whether a later step keeps the items, and may have to make some of them again.
     abreast: bool = False  # Whether a later step reads several inputs side by side.
+    running: bool = False  # Whether the pass has begun, and a user's pipe asks for the plan.
+    plain: bool = False  # Asks for the plan of version 0.1, which took no function to keep state.
     given: Mapping[int, Plan] = field(default_factory=dict)  # Plans that are made already, by their pipes' ids.
     branches: dict[Any, set[int]] = field(default_factory=dict)  # Those that have been planned, by their hubs.
+    user: UserCode = field(default_factory=UserCode)
     _numbers: dict[int, tuple[int, Any]] = field(default_factory=dict)
+
+    def examine(self, function: F, *upstream: Plan) -> tuple[F, Habits]:
+        """The function to call in this pass, and how its step must treat it.
+
+        In torch, a function before a `sharding_filter` gets all the items, so there it takes only the chance of a
+        state to keep it in order. After the filter each of torch's workers has its own state, and so has each of ours.
+        """
+        if self.plain or function is None:
+            return function, NO_HABITS
+        effects = effects_of(function)
+        keeps_state = self.user.note(effects)
+        per_worker = self.workers > 1 and not self.filtered and any(map(has_mark, upstream))
+        in_order = (keeps_state and not per_worker) or (self.filtered and effects.holds_objects)
+        habits = Habits(
+            keeps_state, in_order, keeps_state or effects.holds_arrays, effects.reads_settings, effects.may_draw
+        )
+        return self.user.for_this_pass(function) if keeps_state and in_order else function, habits
+
+    @property
+    def must_agree(self) -> bool:
+        """Whether other ranks or passes take other parts of the very same items."""
+        return self.frozen or self.cached or (self.filtered and self.divided)
 
     def but(self, **changes: Any) -> Setting:
         return dataclasses.replace(self, **changes)
+
+    def apart(self) -> Setting:
+        """For an input whose plan must be the same, whatever chain it is part of."""
+        return self.but(shuffle=None, abreast=False, filtered=False, given={}, branches={}, _numbers={})
 
     def number(self, pipe: Any) -> int:
         """Tells the pipes of a chain apart, alike in every process."""
@@ -82,7 +133,7 @@ class Setting:
     def plan(self, source: Iterable[Any], natively: bool = False) -> Plan:
         """`natively` passes over a user's `__iter__`, for when that has called `super().__iter__()`."""
         if not isinstance(source, Pipe):
-            return Opaque(type(source).__name__, functools.partial(iter, source), self)
+            return plan_iterable(source, self)
         if id(source) in self.given and not natively:
             return self.given[id(source)]
         told = source._told.get("set_shuffle")
@@ -104,17 +155,18 @@ def inputs_of(pipe: Any) -> list[Pipe]:
 
 
 class _Scope:
-    """Around a user's iterator. It sees no worker, since we divide its items, and its inputs run in this pass."""
+    """Around a user's iterator. The pipes that it iterates join this pass. If we divide it, it sees no worker."""
 
-    def __init__(self, plan: Opaque, context: Context) -> None:
-        self._plan, self._context = plan, context
+    def __init__(self, plan: Opaque, context: Context, read: Callable[[Plan, Context], Iterator[Any]]) -> None:
+        self._plan, self._context, self._read = plan, context, read
         self._opened = Counter[Any]()  # How often each pipe has been iterated. Each time is a new lap.
-        self._draws = draws_for(context, key_of(plan, context))
+        self._draws = plan.draws(context)
 
     def __enter__(self) -> None:
         self._worker = stock.get_worker_info()
         self._token = enclosing.set(self)
-        set_worker_info(None)
+        if self._plan.hides_worker:
+            set_worker_info(None)
         self._draws.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -123,12 +175,44 @@ class _Scope:
         enclosing.reset(self._token)
 
     def items(self, pipe: Pipe, natively: bool) -> Iterator[Any]:
-        plan = self._plan.setting.plan(pipe, natively and _is_custom(pipe))
+        plan = self._plan.setting.but(running=True).plan(pipe, natively and _is_custom(pipe))
         # A pipe that is made along the way has another id each time, so it is known by its steps.
         which = id(pipe) if id(pipe) in self._plan.held else tuple(step.describe() for step in plan.walk())
         lap = self._opened[which]
         self._opened[which] += 1
-        return _items(plan, in_lap(self._context, lap))
+        context = in_lap(self._context, lap)
+        if self._plan.setting.user.unseeded and shuffles(plan):
+            context = dataclasses.replace(context, entropy=draw_seed())
+        return _outside_scope(self._read(plan, context), self._worker)
+
+
+def _outside_scope(items: Iterator[Any], worker: Any) -> Iterator[Any]:
+    """The input of a user's pipe. Its functions see the worker, and any pipe that they iterate is a pass by itself."""
+    while True:
+        token, hidden = enclosing.set(None), stock.get_worker_info()
+        set_worker_info(worker)
+        try:
+            item = next(items, END)
+        finally:
+            set_worker_info(hidden)
+            enclosing.reset(token)
+        if item is END:
+            return
+        yield item
+
+
+def _unchanged(items: Iterator[Any], name: str) -> Iterator[Any]:
+    """For items that wait in a chunk. An object that we cannot copy would show only its last values there."""
+    previous, fields = None, None
+    for item in items:
+        now = dict(vars(item)) if hasattr(item, "__dict__") else None
+        if item is previous and now and fields and any(fields.get(key) is not value for key, value in now.items()):
+            raise RuntimeError(
+                f"{name} changes one {type(item).__name__} and yields it again, but the loader reads ahead. "
+                "Yield a new object each time, or a dict or a dataclass."
+            )
+        previous, fields = item, now
+        yield item
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +220,15 @@ class Opaque(Plan):
     """A user's iterator. It runs in this process, and resumes by replay."""
 
     name: str
-    start: Callable[[], Iterator[Any]]
+    start: Callable[[], Iterable[Any]]
     setting: Setting
-    of_pipe: bool = False  # Whether it is a user's pipe, which may make shuffling pipes as it goes.
     held: tuple[int, ...] = ()  # The ids of the pipes that it holds.
     seed_it: Callable[[int], Any] | None = None
+    shard_it: Callable[[int, int], Any] | None = None  # Its `apply_sharding`, if it divides its items when told to.
+    number: int | None = None  # Of the iterable, unless a user's pipe has made it along the way.
+    keeps_state: bool = False
+    shards_itself: bool = False  # Whether it asks which of how many workers it is in.
+    part: Part = _WHOLE  # Of torch's workers, if it takes that by itself.
 
     decides_rows = True
 
@@ -148,22 +236,84 @@ class Opaque(Plan):
     def inputs(self) -> tuple[Plan, ...]:
         return tuple(self.setting.given[number] for number in self.held)
 
+    @property
+    def divides(self) -> bool:
+        return self.shard_it is not None and not self.setting.plain
+
+    @property
+    def hides_worker(self) -> bool:
+        return self.setting.workers > 1 and self.part is _WHOLE
+
     def describe(self) -> str:
         return f"{self.name}, called as written"
 
     def split(self, part: Part) -> Plan:
+        if self.divides or (self.shards_itself and not has_mark(self)):
+            return dataclasses.replace(self, part=part)
         if not self.held or not all(map(has_mark, self.inputs)):
             return Stride(self, part)
         divided = {number: self.setting.given[number].split(part._replace(run=1)) for number in self.held}
         return dataclasses.replace(self, setting=self.setting.but(given={**self.setting.given, **divided}))
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        def chunks() -> Iterator[Any]:
-            if self.seed_it is not None:
-                self.seed_it(derive(context.entropy, *context.lap, self.name))
-            yield from chunks_of(map(copied, self.start()))  # It may fill one buffer again and again.
+    def _key(self, context: Context) -> str:
+        """Tells this use of the iterable from others in the same pass."""
+        return f"{self.number} {key_of(self, dataclasses.replace(context, lap=()))}"
 
-        return replayed(chunks(), _Scope(self, context), cursor, self.name)
+    def draws(self, context: Context) -> AbstractContextManager[Any]:
+        """The scope that gives it its random generators."""
+        if not (self.setting.user.lends and context.seeds) or self.setting.must_agree:
+            return draws_for(context, key_of(self, context))
+        if self.number is None:  # It runs inside the scope of the pipe that has made it.
+            return contextlib.nullcontext()
+        return self.setting.user.borrow(self._key(context), context.lap)
+
+    def _made(self, context: Context) -> Iterator[Any]:
+        rank, world = (self.setting.rank, self.setting.world) if self.setting.world > 1 else (0, 1)
+        if self.divides and self.shard_it is not None:
+            self.shard_it(self.part.total * world, self.part.number * world + rank)
+        if self.seed_it is not None:
+            self.seed_it(derive(context.entropy, *context.lap, self.name))
+        # This calls `__iter__` once, and asks nothing but `__next__` of its result, which may refill one buffer.
+        items = (copied(item) for item in self.start())
+        first = list(itertools.islice(items, 1))
+        if self.number is not None and not context.lap:
+            self.setting.user.check_first(self._key(context), first, self.name)
+        yield from first
+        yield from items
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        chunks = chunks_of(_unchanged(self._made(context), self.name))
+        return replayed(chunks, _Scope(self, context, by_chunks), cursor, self.name)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        if self.shards_itself and self.part is not _WHOLE:  # It counts on every worker having the same items.
+            context = dataclasses.replace(agreed(self, context), seeds=True)
+        return within(_Scope(self, context, lazily), self._made(context))
+
+
+def _examined(source: Any, setting: Setting) -> tuple[Any, dict[str, Any]]:
+    """An iterable or a pipe as this pass is to use it, and the fields of `Opaque` that say what its code does."""
+    if setting.plain:
+        return source, {}
+    effects = effects_of_iterable(source)
+    keeps_state = setting.user.note(effects)
+    shards_itself = {"get_worker_info", "num_workers"} <= effects.names
+    twin = setting.user.for_this_pass(source) if keeps_state else source
+    if isinstance(source, Pipe):  # Its inputs are planned already, and are known by their ids.
+        vars(twin).update({name: value for name, value in vars(source).items() if isinstance(value, Pipe)})
+    number = None if setting.running else setting.user.number(source)
+    return twin, {"number": number, "keeps_state": keeps_state, "shards_itself": shards_itself}
+
+
+def plan_iterable(source: Iterable[Any], setting: Setting, copy: Callable[[Any], Any] = lambda same: same) -> Opaque:
+    """Anything but a pipe of ours. The pipes of torch's are told all that its loader would tell them."""
+    name, (twin, fields) = type(source).__name__, _examined(source, setting)
+    if isinstance(source, stock.IterDataPipe) and not setting.plain:
+        graph_settings.apply_shuffle_settings(twin, setting.shuffle)
+        fields["seed_it"] = lambda seed: graph_settings.apply_random_seed(twin, torch.Generator().manual_seed(seed))
+        if any(hasattr(each, "apply_sharding") for each in graph_settings.get_all_graph_pipes(traverse_dps(twin))):
+            fields["shard_it"] = functools.partial(graph_settings.apply_sharding, twin)
+    return Opaque(name, lambda: copy(twin), setting, **fields)
 
 
 def _is_custom(pipe: Pipe) -> bool:
@@ -179,7 +329,7 @@ def _own(pipe: Any, name: str) -> Any:
 def _run_on(pipe: Pipe, attribute: str, items: Iterator[Any]) -> Iterator[Any]:
     twin = pipe.__copy__()
     setattr(twin, attribute, items)
-    return _own(twin, "__iter__")()
+    return map(copied, _own(twin, "__iter__")())  # It may fill one buffer again and again.
 
 
 def _start(pipe: Pipe) -> Iterator[Any]:
@@ -209,10 +359,13 @@ def _plan_custom(pipe: Pipe, setting: Setting) -> Plan:
     if setting.shuffle is not None and (switch := _own(pipe, "set_shuffle")):
         switch(setting.shuffle)
     setting = setting.but(abreast=setting.abreast or len(held) > 1)
-    given = {id(each): setting.plan(each) for each in held}
+    divides = _own(pipe, "apply_sharding") is not None and not setting.plain
+    for_inputs = setting.but(world=1, filtered=True) if divides else setting
+    given = {id(each): for_inputs.plan(each) for each in held}
     setting = setting.but(given={**setting.given, **given})
-    start = functools.partial(_start, pipe)
-    return Opaque(type(pipe).__name__, start, setting, of_pipe=True, held=tuple(given), seed_it=_own(pipe, "set_seed"))
+    twin, fields = _examined(pipe, setting)
+    fields |= {"seed_it": _own(twin, "set_seed"), "shard_it": _own(twin, "apply_sharding")}
+    return Opaque(type(pipe).__name__, functools.partial(_start, twin), setting, tuple(given), **fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,13 +380,12 @@ class Synced(Local):
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         return self.upstream.open(context, cursor)
 
+    def items(self, context: Context) -> Iterator[Any]:
+        return lazily(self.upstream, context)
+
 
 def quorum_of(plan: Plan) -> Quorum | None:
     return next((step.quorum for step in plan.walk() if isinstance(step, Synced)), None)
-
-
-def _items(plan: Plan, context: Context) -> Iterator[Any]:
-    return itertools.chain.from_iterable(chunk.items for chunk, _ in plan.open(context, None))
 
 
 def _together(items: Iterator[Any], quorum: Quorum) -> Iterator[Any]:
@@ -253,39 +405,63 @@ def _given_seed(pipe: Pipe) -> int | None:
     return next((seed for seed in seeds if seed is not None), None)
 
 
-def _may_shuffle(step: Plan) -> bool:
-    return isinstance(step, Shuffle | Mix) or (isinstance(step, Opaque) and step.of_pipe)
+def shuffles(plan: Plan) -> bool:
+    """Whether a step takes the seed of the pass. A user's pipe may also make such steps as it goes."""
+    return any(isinstance(step, Shuffle | Sampled) or getattr(step, "seed_it", None) for step in plan.walk())
 
 
-def _seed_for(pipe: Pipe, plan: Plan) -> int:
-    """A pipe that shuffles nothing leaves torch's generator alone."""
-    if (seed := _given_seed(pipe)) is not None:
-        return seed
-    return draw_seed() if any(map(_may_shuffle, plan.walk())) else 0
-
-
-def iterate(pipe: Pipe, natively: bool = False, seed: int | None = None) -> Iterator[Any]:
-    """One pass. User code is seeded if a `seed` is given, or if other processes must agree with this one."""
-    info = stock.get_worker_info()
-    place = pipe._told.get("apply_sharding")  # Among the workers of all ranks.
+def _plan_here(pipe: Pipe, natively: bool, user: UserCode) -> Plan:
+    """The plan for this process, which torch's loader has told its place among the workers of all ranks."""
+    info, place = stock.get_worker_info(), pipe._told.get("apply_sharding")
     total, number = place or (1, 0)
     workers = info.num_workers if info is not None and place else 1
     world = max(total // workers, 1)
     worker, rank = divmod(number, world)
-    plan = Setting(rank=rank, world=world, divided=total > 1).plan(pipe, natively)
+    setting = Setting(rank=rank, world=world, workers=workers, divided=total > 1, user=user)
+    plan = setting.plan(pipe, natively)
     if world > 1 and has_mark(plan):
         refuse_second_split("sharding_filter")
+    return plan.split(Part(worker, workers, of_ranks=False)) if workers > 1 else plan
+
+
+def _context_here(pipe: Pipe, plan: Plan, seed: int) -> Context:
+    """User code has the process's own generators, except where several processes must agree on its items.
+
+    Workers that agree only among themselves go by their loader's seed, which differs between ranks if torch's does.
+    """
+    info, common = stock.get_worker_info(), seed
+    total, number = pipe._told.get("apply_sharding") or (1, 0)
+    if info is not None and total > info.num_workers and not has_mark(plan):
+        common = derive(seed, info.seed - info.id)
+    return Context(entropy=seed, key=derive(common, number), common=common, seeds=False)
+
+
+def iterate(pipe: Pipe, natively: bool = False) -> Iterator[Any]:
+    """One pass, by itself or in a loader of torch's."""
+    plan = _plan_here(pipe, natively, user := UserCode())
     quorum = quorum_of(plan) if joined_ranks()[1] > 1 else None
-    if quorum is not None and info is not None:
+    if quorum is not None and stock.get_worker_info() is not None:
         raise RuntimeError("fullsync cannot run in a worker of torch's. Use feedline.DataLoader, or num_workers=0.")
-    seeds = seed is not None or total > 1
-    if seed is None:
-        seed = _seed_for(pipe, plan)
-    if workers > 1:
-        plan = plan.split(Part(worker, workers, of_ranks=False))
-    context = Context(entropy=seed, key=derive(seed, rank, worker), common=seed, seeds=seeds, alone=not seeds)
-    items = _items(plan, context)
-    return items if quorum is None else _together(items, quorum)
+    if (seed := _given_seed(pipe)) is None:
+        user.unseeded = not shuffles(plan)  # Such a pipe leaves torch's generator alone.
+        seed = 0 if user.unseeded else draw_seed()
+
+    def run(seed: int) -> Iterator[Any]:
+        items = lazily(plan, _context_here(pipe, plan, seed))
+        yield from items if quorum is None else _together(items, quorum)
+
+    return stateful_pass(pipe, run, seed)
+
+
+def iterate_alike(pipe: Pipe) -> Iterator[Any]:
+    """One pass that is the same in every process."""
+    return seeded(Setting(frozen=True).plan(pipe), Context(key=derive(0, 0, 0), seeds=False))
+
+
+def _iterate_own(pipe: Pipe, own: Any) -> Any:
+    if (scope := enclosing.get()) is not None:
+        return scope.items(pipe, natively=False)
+    return iterate(pipe) if pipe._told else own(pipe)
 
 
 def _guarded_iter(own: Any) -> Any:
@@ -293,11 +469,7 @@ def _guarded_iter(own: Any) -> Any:
 
     @functools.wraps(own)
     def guarded(self: Pipe) -> Any:
-        if type(self).__iter__ is not guarded:  # A subclass has called it.
-            return own(self)
-        if (scope := enclosing.get()) is not None:
-            return scope.items(self, natively=False)
-        return iterate(self) if self._told else own(self)
+        return _iterate_own(self, own) if type(self).__iter__ is guarded else own(self)  # Else a subclass calls it.
 
     return guarded
 
@@ -313,6 +485,27 @@ def _noting(name: str, own: Any) -> Any:
     return noting
 
 
+def _deferred(own: Any) -> Any:
+    """A user's `apply_sharding`. The plan calls it, since only that knows whether a later step divides the items."""
+
+    def deferred(self: Pipe, num_of_instances: int, instance_id: int) -> None:
+        if type(self).apply_sharding is not deferred:  # A subclass has called it.
+            own(self, num_of_instances, instance_id)
+        else:
+            Pipe.apply_sharding(self, num_of_instances, instance_id)
+
+    return deferred
+
+
+def _itself(self: Any) -> Iterator[Any]:
+    self.reset()
+    while (item := next(self, END)) is not END:
+        yield item
+
+
+_WRAPPERS = {"__iter__": _guarded_iter, "apply_sharding": _deferred}
+
+
 class Pipe(Portable):
     """The part of `IterDataPipe` that runs it. It stands apart from torch's class, which would wrap `__iter__`."""
 
@@ -321,9 +514,11 @@ class Pipe(Portable):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in vars(cls).keys() & {"__iter__", "set_seed", "set_shuffle"}:
+        if hasattr(cls, "__next__") and cls.__iter__ is Pipe.__iter__:  # As in torch, such a pipe is its own iterator.
+            cls.__iter__ = _itself  # type: ignore[method-assign]
+        for name in vars(cls).keys() & {"__iter__", "set_seed", "set_shuffle", "apply_sharding"}:
             own = vars(cls)[name]
-            wrapper = _guarded_iter(own) if name == "__iter__" else _noting(name, own)
+            wrapper = _WRAPPERS.get(name, functools.partial(_noting, name))(own)
             wrapper.own = own
             setattr(cls, name, wrapper)
 
@@ -359,3 +554,4 @@ class Pipe(Portable):
     def apply_sharding(self, num_of_instances: int, instance_id: int) -> None:
         """For torch's loader, which counts the workers of all ranks."""
         self._tell("apply_sharding", (num_of_instances, instance_id))
+        offer_state(self)

@@ -9,16 +9,19 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.core import generators
+from feedline.core import generators, timing
 from feedline.core.errors import locate
+from feedline.core.held_generators import LibraryGenerators, set_state, state_of
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, Runner, run_inline
-from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of
+from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of, copied
+from feedline.datapipes._lazy import END, by_chunks, lazily, within
 from feedline.execution.executor import size_of
-from feedline.streams.plan import Local, Part, Plan
+from feedline.streams.plan import Local, Part, Plan, Stride
 from feedline.streams.replay import replayed
 from feedline.streams.steps import Group, Seeded, key_of
 
@@ -29,6 +32,19 @@ _UNIT_ITEMS = 128
 enclosing: ContextVar[Any] = ContextVar("enclosing", default=None)
 
 
+class Habits(NamedTuple):
+    """What a user's function asks of the step that runs it."""
+
+    keeps_state: bool = False  # A resume must call it again on all the items before.
+    in_order: bool = False  # One copy of it must get all the items.
+    refills: bool = False  # It may return one buffer again and again, so its results are copied.
+    reads_settings: bool = False  # The training loop may change what it does.
+    may_draw: bool = False
+
+
+NO_HABITS = Habits()
+
+
 class Op(NamedTuple):
     """`apply` must be lazy, and must not take a StopIteration of user code for the end."""
 
@@ -36,6 +52,8 @@ class Op(NamedTuple):
     apply: Callable[[Iterator[Any]], Iterator[Any]]
     group: int | None = 1  # The items that make one, or None if that varies.
     user_code: bool = True
+    habits: Habits = NO_HABITS
+    unseeded: Callable[[Iterator[Any]], Iterator[Any]] | None = None  # A lazier `apply`, whose results cannot be sent.
 
 
 def name_of(function: Any) -> str:
@@ -48,8 +66,8 @@ def _each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]
     return (function(item) for item in items)
 
 
-def mapping(name: str, function: Callable[[Any], Any], user_code: bool = True) -> Op:
-    return Op(name, functools.partial(_each, function), user_code=user_code)
+def mapping(name: str, function: Callable[[Any], Any], user_code: bool = True, habits: Habits = NO_HABITS) -> Op:
+    return Op(name, functools.partial(_each, function), user_code=user_code, habits=habits)
 
 
 def draws_for(context: Context, *key: int) -> Any:
@@ -57,13 +75,45 @@ def draws_for(context: Context, *key: int) -> Any:
     return generators.Private.seeded(*key) if context.seeds else contextlib.nullcontext()
 
 
+class Draws:
+    """What `generators.call_seeded` does for one call, for code that runs bit by bit."""
+
+    def __init__(self, code: object, *key: int) -> None:
+        self._global, libraries = generators.Private.seeded(*key), LibraryGenerators(code)
+        self._held = libraries.generators
+        with libraries.seeded(*key):
+            self._states = list(map(state_of, self._held))
+
+    def _swap(self) -> None:
+        for place, generator in enumerate(self._held):
+            state, self._states[place] = self._states[place], state_of(generator)
+            set_state(generator, state)
+
+    def __enter__(self) -> None:
+        self._global.__enter__()
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+        self._global.__exit__()
+
+
 class _Ops(tuple[Op, ...]):
     @property
     def name(self) -> str:
         return " > ".join(op.name for op in self)
 
-    def apply(self, items: Iterator[Any]) -> Iterator[Any]:
-        return functools.reduce(lambda inner, op: op.apply(inner), self, items)
+    def apply(self, items: Iterator[Any], unseeded: bool = False) -> Iterator[Any]:
+        for op in self:
+            items = (op.unseeded if unseeded and op.unseeded else op.apply)(items)
+            if op.habits.refills:
+                items = map(copied, items)
+        return items
+
+    def _located(self, error: Exception, number: int) -> Exception:
+        if isinstance(error.__cause__, StopIteration):  # A generator has made it into a RuntimeError.
+            error = error.__cause__
+        return locate(error, f"at item {number} of the pipe's {self.name}")
 
     def compute(self, chunk: Items, index: int) -> Items:
         """What the ops make of a chunk whose first item is number `index`. An error comes after the items before it."""
@@ -72,13 +122,32 @@ class _Ops(tuple[Op, ...]):
         try:
             made.items.extend(self.apply(inputs))
         except Exception as error:
-            if isinstance(error.__cause__, StopIteration):  # A generator has made it into a RuntimeError.
-                error = error.__cause__
-            number = index + len(chunk) - operator.length_hint(inputs) - 1
-            made.error = locate(error, f"at item {number} of the pipe's {self.name}")
+            made.error = self._located(error, index + len(chunk) - operator.length_hint(inputs) - 1)
         finally:
             enclosing.reset(token)
         return made
+
+    def stream(self, items: Iterator[Any], index: int = 0, unseeded: bool = False) -> Iterator[Any]:
+        """As `compute`, but each result is made when it is asked for."""
+        number, input_failed = index - 1, False
+
+        def counted() -> Iterator[Any]:
+            nonlocal number, input_failed
+            try:
+                for number, item in enumerate(items, index):  # noqa: B007
+                    yield item
+            except Exception:
+                input_failed = True
+                raise
+
+        try:
+            yield from self.apply(counted(), unseeded)
+            return
+        except Exception as error:
+            if input_failed:
+                raise
+            failure = self._located(error, number)
+        raise failure
 
 
 def _before(error: Exception, parts: list[Items]) -> Iterator[Any]:
@@ -98,6 +167,13 @@ def _gather(reader: Reader, count: int) -> Any:
     except Exception as error:
         return _before(error, parts)
     return parts[0] if len(parts) == 1 else Items.join(parts)
+
+
+def _noted(items: Iterator[Any], copies: list[Any]) -> Iterator[Any]:
+    """Keeps a copy of each, since a later step may change it."""
+    for item in items:
+        copies.append(copied(item))
+        yield item
 
 
 class _Start(NamedTuple):
@@ -124,6 +200,7 @@ class Stage(Local):
     """Items go to the workers in units, whose sizes and seeds depend on the data alone."""
 
     seeded_ops: Seeded
+    piecewise: bool = False  # Without workers, each result is then a chunk. Those of a unit have one cursor object.
 
     @property
     def ops(self) -> _Ops:
@@ -137,7 +214,18 @@ class Stage(Local):
     def keeps_count(self) -> bool:
         return all(op.group == 1 for op in self.ops)
 
-    rowwise = keeps_count
+    @property
+    def rowwise(self) -> bool:
+        return self.keeps_count and not self.in_order
+
+    @property
+    def keeps_state(self) -> bool:
+        return any(op.habits.keeps_state for op in self.ops)
+
+    @property
+    def in_order(self) -> bool:
+        """If so, it runs in the process that reads the pipe."""
+        return any(op.habits.in_order for op in self.ops)
 
     @property
     def decides_rows(self) -> bool:
@@ -152,21 +240,45 @@ class Stage(Local):
         return self.ops.name
 
     def split(self, part: Part) -> Plan:
+        if self.in_order:
+            return Stride(self, part)
         return super().split(part._replace(run=part.run * self._multiple))
 
-    def _units(self, reader: Reader, number: int, weight: int | None, pace: int) -> Iterator[_Unit]:
-        """They grow slowly, so that a short pipe reaches every worker. Without a `weight`, just the warm-up's."""
-        while (weight or number < pace) and reader.available():
-            wanted = min(_UNIT_ITEMS, CHUNK_BYTES // weight, number // pace) if weight else 1
-            count = max(wanted // self._multiple, 1) * self._multiple
+    def _unit_size(self, number: int, weight: int | None) -> int:
+        """Units grow slowly, so that a short pipe reaches every worker."""
+        wanted = min(_UNIT_ITEMS, CHUNK_BYTES // weight, number // _WARM_UP) if weight else 1
+        return max(wanted // self._multiple, 1) * self._multiple
+
+    def _weight(self, taken: int, made: list[Any]) -> int:
+        """The bytes of an item, from those of a unit of the warm-up before and after the ops."""
+        return max(taken, size_of(made)) // self._multiple + 1
+
+    def _units(self, reader: Reader, number: int, weight: int | None) -> Iterator[_Unit]:
+        """Without a `weight`, just the warm-up's."""
+        while (weight or number < _WARM_UP) and reader.available():
+            count = self._unit_size(number, weight)
             start = _Start(reader.position, number, weight)
             yield _Unit(_gather(reader, count), start)
             number += count
 
-    def _made(self, context: Context, units: Iterator[_Unit], inner: Cursor) -> Iterator[tuple[Items, _Start, int]]:
+    def _goes_to_workers(self, context: Context) -> bool:
+        return self.work is not None and context.run is not run_inline and not self.in_order
+
+    def _draws(self, context: Context, key: int, *unit: int) -> AbstractContextManager[Any]:
+        return Draws(self.ops, key, *unit) if context.seeds else contextlib.nullcontext()
+
+    def _pieces(self, unit: _Unit, context: Context, key: int | None) -> Iterator[tuple[Items, _Start, int]]:
+        number, name = unit.start.number, timing.name_of(self.seeded_ops)
+        results = within(self._draws(context, key or 0, number), self.ops.stream(iter(unit.items), number))
+        while (item := timing.stage(name, next, results, END)) is not END:
+            yield Items([item]), unit.start, 0
+
+    def _made(
+        self, context: Context, units: Iterator[_Unit], inner: Cursor, warming: bool
+    ) -> Iterator[tuple[Items, _Start, int]]:
         """Each chunk that is made, its start, and during the warm-up the bytes that it was made from."""
         key = key_of(self, context) if context.seeds and self.work else None
-        away = self.work is not None and context.run is not run_inline
+        away = self._goes_to_workers(context)
 
         def runner(unit: _Unit) -> Runner | None:
             if type(unit.items) is not Items:
@@ -175,6 +287,9 @@ class Stage(Local):
             return context.run if away and (key is None or unit.items.pack()) else run_inline
 
         for run, alike in itertools.groupby(units, runner):
+            if run is run_inline and self.piecewise and not warming:
+                yield from (piece for unit in alike for piece in self._pieces(unit, context, key))
+                continue
             if run is not None:
                 jobs = (unit.job(key) for unit in alike)
                 yield from ((made, start, size) for made, (start, size) in run(self.seeded_ops, jobs))
@@ -186,34 +301,80 @@ class Stage(Local):
                 inner = None
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
+        if self.keeps_state and self.in_order:  # It has no cursors, since the loader resumes it from its start.
+            yield from ((chunk, None) for chunk in chunks_of(self.items(context)))
+            return
         position, number, weight, inner = cursor or _Start()
         reader = Reader(self.upstream, context, position)
-        pace = 1 if context.alone else _WARM_UP
         # The warm-up is a round of its own, since a runner takes units ahead, and later ones depend on its results.
         rounds = (True, False) if weight is None else (False,)
+        begun = None
         for warming in rounds:
-            for made, start, size in self._made(context, self._units(reader, number, weight, pace), inner):
+            for made, start, size in self._made(context, self._units(reader, number, weight), inner, warming):
                 if warming:
                     number = start.number + self._multiple
-                    weight = max(size, size_of(made.items)) // self._multiple + 1
+                    weight = self._weight(size, made.items)
                 if len(made):
-                    yield made, list(start)
+                    if start is not begun:
+                        begun, cursor = start, list(start)
+                    yield made, cursor
                 if made.error is not None:
                     raise made.error
                 inner = None
             weight = weight or 1
 
+    def items(self, context: Context) -> Iterator[Any]:
+        if self._goes_to_workers(context):
+            return by_chunks(self, context)
+        inputs = lazily(self.upstream, context)
+        if not (context.seeds and self.work):
+            return self.ops.stream(inputs, unseeded=not context.seeds)
+        if self.keeps_state and self.in_order:
+            return within(self._draws(context, key_of(self, context)), self.ops.stream(inputs))
+        return self._in_seeded_units(inputs, context)
+
+    def _in_seeded_units(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        """The units and seeds of `open`, so that user code draws the same."""
+        key, number, weight = key_of(self, context), 0, None
+        for first in inputs:
+            warming = number < _WARM_UP
+            count = self._unit_size(number, None if warming else weight)
+            unit: Iterator[Any] = itertools.chain([first], itertools.islice(inputs, count - 1))
+            if warming:
+                taken: list[Any] = []
+                results = self.ops.stream(_noted(unit, taken), number)
+                made: list[Any] = []
+                yield from _noted(within(self._draws(context, key, number), results), made)
+                weight = self._weight(size_of(taken), made)
+            else:
+                yield from within(self._draws(context, key, number), self.ops.stream(unit, number))
+            number += count
+
 
 def then(upstream: Plan, op: Op) -> Plan:
-    if isinstance(upstream, Stage):
+    """Code that must run in order is not fused with other user code, which can then still go to the workers."""
+    if isinstance(upstream, Stage) and (
+        upstream.in_order == op.habits.in_order or not (op.user_code and upstream.work)
+    ):
         return dataclasses.replace(upstream, seeded_ops=Seeded(_Ops((*upstream.ops, op))))
     return Stage(upstream, Seeded(_Ops((op,))))
+
+
+def piecewise(plan: Plan) -> Plan:
+    """The last stage of a loader's plan waits for the training loop, if that might change what its functions do."""
+    if isinstance(plan, Stage) and any(op.habits.reads_settings for op in plan.ops):
+        return dataclasses.replace(plan, piecewise=True)
+    return plan
 
 
 class _Batches(Group):
     def split(self, part: Part) -> Plan:
         """Parts take whole batches, so that there is one short batch in all, where the counts allow it."""
         return super().split(part._replace(run=part.run * self.size))
+
+    def items(self, context: Context) -> Iterator[Any]:
+        for batch in batches(lazily(self.upstream, context), self.size, self.drop_last, Items):
+            yield from self.nest(batch, self.size)
 
 
 def batched(upstream: Plan, size: int, drop_last: bool = False, wrap: Callable[[Any], Any] = DataChunk) -> Plan:

@@ -16,7 +16,8 @@ import numpy as np
 from feedline.core.digest import digest
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
-from feedline.datapipes._items import CHUNK_BYTES, Items, chunks_of, copied
+from feedline.datapipes._items import CHUNK_BYTES, Items, batches, chunks_of, copied
+from feedline.datapipes._lazy import Chunked, by_chunks, lazily, seeded
 from feedline.datapipes._stage import Stage, draws_for
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan, Shuffling, Step, Stride, Window
@@ -59,17 +60,26 @@ class Listed(Plan):
         if not len(sequence):
             yield Items([]), 0
             return
+        if self.copies and type(sequence) is list:
+            sequence = sequence.copy()  # What happens to the list from now on is for the next pass.
         step = max(min(CHUNK_BYTES // (size_of(sequence[0]) + 1), _LISTED_ITEMS), 1)
-        for start in range(cursor or 0, len(sequence), step):
+        start = cursor or 0
+        while start < len(sequence):  # A list that is not copied may grow.
             part = sequence[start : start + step]
             if self.copies:
                 part = copied(part, functools.partial(deep_copy, memo={}))
             yield Items(list(part)), start
+            start += len(part)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        return by_chunks(self, context) if self.copies and type(self.sequence) is not range else iter(self.sequence)
 
 
 @dataclass(frozen=True, eq=False)
 class Mark(Step):
     """Where a `sharding_filter` stands, which is where torch's workers divide the items."""
+
+    divides = True
 
     def describe(self) -> str:
         return "sharding_filter"
@@ -80,14 +90,19 @@ class Mark(Step):
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         return self.upstream.open(context, cursor)
 
+    def items(self, context: Context) -> Iterator[Any]:
+        return lazily(self.upstream, context)
+
 
 def marked(upstream: Plan) -> Plan:
     """The mark goes before a stage that ends here, so that the stage is shared out too, and can go on."""
-    return upstream.over(Mark(upstream.upstream)) if isinstance(upstream, Stage) else Mark(upstream)
+    if isinstance(upstream, Stage) and not upstream.in_order:
+        return upstream.over(Mark(upstream.upstream))
+    return Mark(upstream)
 
 
 def has_mark(plan: Plan) -> bool:
-    return any(isinstance(step, Mark) for step in plan.walk())
+    return any(getattr(step, "divides", False) for step in plan.walk())
 
 
 class _OfPass(Shuffling):
@@ -107,8 +122,15 @@ class Shuffle(Window):
 
     def split(self, part: Part) -> Plan:
         """Workers mix best if they all shuffle everything alike. They do that unless it would repeat work."""
-        spares_work = any(step.work or isinstance(step, Mark) for step in self.upstream.walk())
+        spares_work = has_mark(self) or any(step.work for step in self.walk())
         return super().split(part) if spares_work else Stride(self, part)
+
+    def _windows(self, items: Iterator[Any]) -> Iterator[Items]:
+        return batches(items, self.shuffling.buffer_size, False, Items)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        listed = isinstance(self.upstream, Listed)
+        return by_chunks(self if listed else self.over(Chunked(self.upstream, self._windows)), context)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,13 +172,19 @@ class Expand(Step):
             return iter([(Items(list(items)), None)])
         return replayed(chunks_of(items), draws_for(context, *key), inner, self.name)
 
+    def items(self, context: Context) -> Iterator[Any]:
+        if context.seeds and self.expand is None:
+            return by_chunks(self.over(Chunked(self.upstream)), context)
+        sources = lazily(self.upstream, context)
+        return itertools.chain.from_iterable(sources if self.expand is None else map(self.expand, sources))
+
 
 @dataclass(frozen=True, eq=False)
 class Numbered(Step):
-    """`change(items, number of the first)` makes each chunk anew."""
+    """`change(items, number of the first)` gives the new items, lazily."""
 
     name: str
-    change: Callable[[Items, int], list[Any]]
+    change: Callable[[Iterable[Any], int], Iterator[Any]]
 
     def describe(self) -> str:
         return self.name
@@ -164,8 +192,11 @@ class Numbered(Step):
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         inner, before = cursor or (None, 0)
         for chunk, start in self.upstream.open(context, inner):
-            yield Items(self.change(chunk, before), chunk.fleeting), [start, before]
+            yield Items(list(self.change(chunk, before)), chunk.fleeting), [start, before]
             before += len(chunk)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        return self.change(lazily(self.upstream, context), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,11 +211,20 @@ class Pinned(Step):
     def split(self, part: Part) -> Plan:
         return Stride(self, part)
 
+    @property
+    def _draws_matter(self) -> bool:
+        return any(step.decides_rows for step in self.walk())
+
+    def _fixed(self, context: Context) -> Context:
+        key = self.seed if self._draws_matter else context.key
+        return dataclasses.replace(context, entropy=self.seed, common=self.seed, key=key, epoch=0, lap=())
+
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        context = dataclasses.replace(context, entropy=self.seed, common=self.seed, epoch=0, lap=())
-        if any(step.decides_rows for step in self.walk()):
-            context = dataclasses.replace(context, key=self.seed, seeds=True)
-        return self.upstream.open(context, cursor)
+        seeds = context.seeds or self._draws_matter
+        return self.upstream.open(dataclasses.replace(self._fixed(context), seeds=seeds), cursor)
+
+    def items(self, context: Context) -> Iterator[Any]:
+        return (seeded if self._draws_matter else lazily)(self.upstream, self._fixed(context))
 
 
 class Fresh(NamedTuple):
@@ -214,6 +254,7 @@ class Regroup(Plan):
     streams: tuple[Plan, ...]
     name: str
     function: Callable[..., Iterator[Any]]
+    keeps_state: bool = False
     within_files: bool = False  # Whether no group spans two of the items of an `Expand` before it.
 
     decides_rows = True
@@ -255,3 +296,7 @@ class Regroup(Plan):
         for chunk in chunks_of(results()):
             yield chunk, marks[0]
             marks.clear()
+
+    def items(self, context: Context) -> Iterator[Any]:
+        results = self.function(*(lazily(stream, context) for stream in self.streams))
+        return (result for result in results if type(result) is not Fresh)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,9 +12,9 @@ import torch.utils.data as stock
 
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import DataChunk, copied
-from feedline.datapipes._pipe import Portable, Setting, iterate
-from feedline.datapipes._stage import mapping, then
-from feedline.datapipes._steps import Listed, Shuffle
+from feedline.datapipes._pipe import Portable, Setting, iterate_alike
+from feedline.datapipes._stage import NO_HABITS, Habits, mapping, then
+from feedline.datapipes._steps import Listed, Shuffle, deep_copy
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.mapping import bound
 from feedline.streams.plan import Plan
@@ -45,7 +46,11 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
         return range(len(self))
 
     def __iter__(self) -> Iterator[T_co]:
-        return (self[key] for key in self._keys())
+        try:
+            keys = self._keys()
+        except TypeError:  # It has no length, so it ends with an IndexError, as any sequence of Python's may.
+            return _until_index_error(self)
+        return (self[key] for key in keys)
 
     def map(
         self,
@@ -81,6 +86,15 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
         return MapToIterConverter(self, indices)
 
 
+def _until_index_error(source: Any) -> Iterator[Any]:
+    for index in itertools.count():
+        try:
+            item = source[index]
+        except IndexError:
+            return
+        yield item
+
+
 def _keys_of(source: Any) -> Sequence[Any]:
     if isinstance(source, MapDataPipe):
         return source._keys()
@@ -91,7 +105,7 @@ class SequenceWrapper(MapDataPipe[Any]):
     """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
 
     def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
-        self.sequence = copy.deepcopy(sequence) if deepcopy else sequence
+        self.sequence = deep_copy(sequence) if deepcopy else sequence
         self._copies = deepcopy
 
     def __getitem__(self, index: Any) -> Any:
@@ -149,13 +163,19 @@ class Batcher(MapDataPipe[Any]):
 
 class Concater(MapDataPipe[Any]):
     def __init__(self, *datapipes: Any) -> None:
-        self.datapipes = stock.ConcatDataset[Any](datapipes)
+        at_least(1, datapipes=len(datapipes))
+        self.datapipes = datapipes
 
     def __getitem__(self, index: int) -> Any:
-        return self.datapipes[range(len(self))[index]]
+        place = range(len(self))[index]
+        for source in self.datapipes:
+            if place < len(source):
+                break
+            place -= len(source)
+        return source[place]
 
     def __len__(self) -> int:
-        return len(self.datapipes)
+        return sum(map(len, self.datapipes))
 
 
 class Zipper(MapDataPipe[tuple[Any, ...]]):
@@ -186,9 +206,9 @@ class IterToMapConverter(MapDataPipe[Any]):
     @functools.cached_property
     def _items(self) -> dict[Any, Any]:
         items: dict[Any, Any] = {}
-        for item in iterate(self.datapipe.header(None), seed=0):
+        for item in iterate_alike(self.datapipe):
             pair = item if self.key_value_fn is None else self.key_value_fn(item)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not hasattr(pair, "__len__") or len(pair) != 2:
                 raise TypeError(f"to_map_datapipe takes (key, value) pairs, not {pair!r:.100}. Try .enumerate() first.")
             key, value = pair
             if key in items:
@@ -211,8 +231,42 @@ class IterToMapConverter(MapDataPipe[Any]):
         return list(self._items)
 
 
-def _look_up(source: Any, keys: Sequence[Any], place: int) -> Any:
-    return source[keys[place]]
+def _look_up(get: Callable[[Any], Any], keys: Sequence[Any], place: int) -> Any:
+    return get(keys[place])
+
+
+def _getter(source: Any, setting: Setting, habits: list[Habits]) -> Callable[[Any], Any]:
+    """`source[key]` for this pass. The habits of the user's code in it are added to the list."""
+    if type(source) is Mapper:
+        get = _getter(source.datapipe, setting, habits)
+        function, found = setting.examine(source.fn)
+        habits.append(found)
+        return lambda key: function(get(key))
+    if type(source) in (Batcher, Concater, Zipper):
+        twin = copy.copy(source)
+        if type(source) is Batcher:
+            twin.datapipe = _Through(source.datapipe, _getter(source.datapipe, setting, habits))
+        else:
+            twin.datapipes = [_Through(each, _getter(each, setting, habits)) for each in source.datapipes]
+        return twin.__getitem__
+    if type(source) in (SequenceWrapper, IterToMapConverter):
+        return source.__getitem__
+    get, found = setting.examine(source.__getitem__)
+    habits.append(found)
+    return get
+
+
+class _Through:
+    """A sequence whose items come from another function."""
+
+    def __init__(self, source: Any, get: Callable[[Any], Any]) -> None:
+        self._source, self._get = source, get
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._get(key)
+
+    def __len__(self) -> int:
+        return len(self._source)
 
 
 class MapToIterConverter(IterDataPipe[Any]):
@@ -225,7 +279,9 @@ class MapToIterConverter(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         places = self._order(Listed(range(len(self)), whole=True), setting)
-        return then(places, mapping("look up", functools.partial(_look_up, self.datapipe, self.indices)))
+        habits = [NO_HABITS]
+        look_up = functools.partial(_look_up, _getter(self.datapipe, setting, habits), self.indices)
+        return then(places, mapping("look up", look_up, habits=Habits(*map(any, zip(*habits, strict=True)))))
 
     def __len__(self) -> int:
         return len(self.indices)

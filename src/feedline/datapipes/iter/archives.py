@@ -29,6 +29,7 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
     "gzip": gzip.open,
     "lzma": lzma.open,
     "bzip2": bz2.open,
+    "bz2": bz2.open,
     "tar": lambda file: tarfile.open(fileobj=file, tarinfo=_Header),  # noqa: SIM115
     "zip": zipfile.ZipFile,
 }

@@ -12,11 +12,12 @@ from typing import Any
 from feedline.datapipes._branches import Branch, Hub
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import Items, copied
+from feedline.datapipes._mixing import Sampled
 from feedline.datapipes._pipe import Setting
 from feedline.datapipes._stage import Op, mapping, name_of, then
 from feedline.datapipes._steps import Fresh, Regroup
-from feedline.datapipes.iter.base import IterDataPipe
-from feedline.streams.joins import Concatenate, Mix, Zip
+from feedline.datapipes.iter.base import Function, IterDataPipe
+from feedline.streams.joins import Concatenate, Zip
 from feedline.streams.plan import Plan
 
 
@@ -79,7 +80,8 @@ class SampleMultiplexer(IterDataPipe[Any]):
     def _plan(self, setting: Setting) -> Plan:
         weights = self.pipes_to_weights_dict
         shares = tuple(weight / sum(weights.values()) for weight in weights.values())
-        return Mix(_abreast(weights, setting), shares, self.seed, until_all=True, restarts=False)
+        # Version 0.1 drew every lot among all the pipes. That is kept wherever it came to an end.
+        return Sampled(_abreast(weights, setting), shares, self.seed, least_share=1e-5 if setting.plain else 0.01)
 
     def __len__(self) -> int:
         return sum(map(len, self.pipes_to_weights_dict))
@@ -108,12 +110,13 @@ class IterKeyZipper(IterDataPipe[Any]):
         callables(key_fn=self.key_fn, ref_key_fn=self.ref_key_fn, merge_fn=self.merge_fn)
         at_least(1, buffer_size=self.buffer_size)
 
-    def _pairs(self, items: Iterator[Any], references: Iterator[Any]) -> Iterator[Any]:
+    def _pairs(
+        self, key_fn: Function, key_of: Function, items: Iterator[Any], references: Iterator[Any]
+    ) -> Iterator[Any]:
         waiting = OrderedDict[Any, Any]()  # References that have come before their items.
-        key_of = self.ref_key_fn or self.key_fn
         fresh = Fresh()
         for item in items:
-            key = self.key_fn(item)
+            key = key_fn(item)
             if key not in waiting:
                 for reference in references:
                     if (found := key_of(reference)) in waiting:
@@ -134,11 +137,17 @@ class IterKeyZipper(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         inputs = _abreast([self.source_datapipe, self.ref_datapipe], setting)
-        plan = Regroup(inputs, f"zip_with_iter({name_of(self.key_fn)})", self._pairs)
+        key_fn, habits = setting.examine(self.key_fn)
+        ref_key_fn, ref_habits = setting.examine(self.ref_key_fn)
+        pairs = functools.partial(self._pairs, key_fn, ref_key_fn or key_fn)
+        plan = Regroup(
+            inputs, f"zip_with_iter({name_of(self.key_fn)})", pairs, habits.keeps_state or ref_habits.keeps_state
+        )
         if self.merge_fn is None:
             return plan
-        merged = functools.partial(_merged_with_key if self.keep_key else _merged, self.merge_fn)
-        return then(plan, mapping(f"merge({name_of(self.merge_fn)})", merged))
+        merge_fn, habits = setting.examine(self.merge_fn, plan)
+        merged = functools.partial(_merged_with_key if self.keep_key else _merged, merge_fn)
+        return then(plan, mapping(f"merge({name_of(self.merge_fn)})", merged, habits=habits))
 
     def __len__(self) -> int:
         return len(self.source_datapipe)
@@ -153,7 +162,14 @@ class _Child(IterDataPipe[Any]):
     def _plan(self, setting: Setting) -> Plan:
         chain = setting.branches.setdefault(self.hub, set())
         chain.add(self.number)
-        return Branch(setting.plan(self.source), self.hub, self.number, setting.abreast, chain, setting.rank)
+        upstream = setting.plan(self.source)
+        # A fork that a user's pipe makes as it goes is part of that pipe, and is replayed with it.
+        joined, label = (
+            ({}, "") if setting.running else (setting.user.forks, f"{setting.user.number(self.hub)} {self.number}")
+        )
+        return Branch(
+            upstream, self.hub, self.number, setting.abreast, chain, setting.rank, setting.divided, joined, label
+        )
 
     def __len__(self) -> int:
         return len(self.source)
@@ -176,8 +192,9 @@ class _Classified(IterDataPipe[tuple[int, Any]]):
     drop_none: bool
 
     def _plan(self, setting: Setting) -> Plan:
-        classify, drop_none = self.classifier_fn, self.drop_none
-        numbers = range(self.count)
+        upstream = setting.plan(self.datapipe)
+        classify, habits = setting.examine(self.classifier_fn, upstream)
+        numbers, drop_none = range(self.count), self.drop_none
 
         def apply(items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             for item in items:
@@ -186,7 +203,8 @@ class _Classified(IterDataPipe[tuple[int, Any]]):
                 elif number is not None or not drop_none:
                     raise ValueError(f"The classifier_fn of demux must give 0 to {numbers[-1]}, not {number!r}.")
 
-        return then(setting.plan(self.datapipe), Op(f"classify({name_of(classify)})", apply, group=None))
+        name = f"classify({name_of(self.classifier_fn)})"
+        return then(upstream, Op(name, apply, group=None, habits=habits._replace(refills=False)))
 
 
 class Demultiplexer(IterDataPipe[Any]):

@@ -78,12 +78,12 @@ class Grouper(IterDataPipe[Any]):
     def _give(self, key: Any, group: DataChunk[Any]) -> Any:
         return (key, group) if self.keep_key else group
 
-    def _groups(self, items: Iterator[Any]) -> Iterator[Any]:
+    def _groups(self, key_of: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
         groups: dict[Any, DataChunk[Any]] = {}
         least = self.guaranteed_group_size or self.group_size or 1
         held = 0
         for item in items:
-            key = self.group_key_fn(item)
+            key = key_of(item)
             held += 1
             groups.setdefault(key, DataChunk()).append(item)
             if len(groups[key]) != self.group_size:
@@ -105,7 +105,10 @@ class Grouper(IterDataPipe[Any]):
         yield from itertools.starmap(self._give, groups.items())
 
     def _plan(self, setting: Setting) -> Plan:
-        return Regroup((setting.plan(self.datapipe),), f"groupby({name_of(self.group_key_fn)})", self._groups)
+        upstream = setting.plan(self.datapipe)
+        key_of, habits = setting.examine(self.group_key_fn)
+        groups = functools.partial(self._groups, key_of)
+        return Regroup((upstream,), f"groupby({name_of(self.group_key_fn)})", groups, habits.keeps_state)
 
 
 @pipe
@@ -127,12 +130,17 @@ class BucketBatcher(IterDataPipe[Any]):
         number = setting.number(self)
         shuffles = setting.shuffle is not False
         bucket = self.batch_size * self.batch_num
-        sort = self.sort_key
+        sort, habits = setting.examine(self.sort_key, plan)
         if shuffles and (sort is None or self.bucket_num > 1):
             plan = Shuffle.of(plan, bucket * self.bucket_num, number)
         if sort is None:
             return batched(plan, self.batch_size, self.drop_last)
-        op = Op(f"sort({name_of(sort)})", lambda buckets: (item for each in buckets for item in sort(each)), group=None)
+        op = Op(
+            f"sort({name_of(sort)})",
+            lambda buckets: (item for each in buckets for item in sort(each)),
+            None,
+            habits=habits,
+        )
         plan = batched(then(batched(plan, bucket), op), self.batch_size, self.drop_last)
         window = self.bucket_num if self.use_in_batch_shuffle else bucket
         if shuffles and window > 1:
@@ -159,7 +167,9 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
             raise ValueError("max_token_bucketize needs 0 <= min_len <= max_len <= max_token_count.")
 
     def _plan(self, setting: Setting) -> Plan:
-        measure = self.len_fn  # Copied out, so that `cut` goes to a worker without the pipe.
+        upstream = setting.plan(self.datapipe)
+        # The fields are copied out, so that `cut` goes to a worker without the pipe.
+        measure, habits = setting.examine(self.len_fn, upstream)
         least, most = self.min_len, self._longest
         limit, pads = self.max_token_count, self.include_padding
 
@@ -178,5 +188,5 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
                 if batch:
                     yield batch
 
-        op = Op(f"max_token_bucketize({limit})", cut, group=None, user_code=measure is not len)
-        return then(batched(setting.plan(self.datapipe), self.buffer_size), op)
+        op = Op(f"max_token_bucketize({limit})", cut, group=None, user_code=measure is not len, habits=habits)
+        return then(batched(upstream, self.buffer_size), op)

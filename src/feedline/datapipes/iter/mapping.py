@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline.core.collate import default_collate
+from feedline.core.effects import Trailing
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import copied
 from feedline.datapipes._pipe import Setting
@@ -21,15 +22,11 @@ from feedline.streams.plan import Plan
 _UNROLLED_BYTES = 64 << 20  # What a worker takes from the generators of one unit.
 
 
-def _with_more(function: Callable[..., Any], args: Sequence[Any], /, *given: Any, **kwargs: Any) -> Any:
-    return function(*given, *args, **kwargs)
-
-
 def bound(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
     """With these arguments after those that it is called with."""
     callables(fn=function)
     if args:
-        return functools.update_wrapper(functools.partial(_with_more, function, args, **kwargs), function, updated=())
+        return Trailing(function, *args, **kwargs)
     return functools.partial(function, **kwargs) if kwargs else function
 
 
@@ -77,10 +74,12 @@ class Mapper(IterDataPipe[Any]):
         self.input_col, self.output_col = input_col, outputs[0]
 
     def _plan(self, setting: Setting) -> Plan:
-        function = _on_fields(self.fn, self.input_col)
+        upstream = setting.plan(self.datapipe)
+        function, habits = setting.examine(self.fn, upstream)
+        function = _on_fields(function, self.input_col)
         if self.input_col is not None:
             function = functools.partial(_replaced, function, self.input_col, self.output_col)
-        return then(setting.plan(self.datapipe), mapping(f"map({name_of(self.fn)})", function))
+        return then(upstream, mapping(f"map({name_of(self.fn)})", function, habits=habits))
 
     def __len__(self) -> int:
         return len(self.datapipe)
@@ -96,6 +95,10 @@ class Collator(Mapper):
         super().__init__(datapipe, collate_fn or conversion)
 
 
+def _kept(keeps: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    return (item for item in items if keeps(item))
+
+
 @pipe
 class Filter(IterDataPipe[Any]):
     datapipe: Any
@@ -106,9 +109,16 @@ class Filter(IterDataPipe[Any]):
         callables(filter_fn=self.filter_fn)
 
     def _plan(self, setting: Setting) -> Plan:
-        keeps = _on_fields(self.filter_fn, self.input_col)
-        op = Op(f"filter({name_of(self.filter_fn)})", lambda items: (item for item in items if keeps(item)), group=None)
-        return then(setting.plan(self.datapipe), op)
+        upstream = setting.plan(self.datapipe)
+        function, habits = setting.examine(self.filter_fn, upstream)
+        apply = functools.partial(_kept, _on_fields(function, self.input_col))
+        name = f"filter({name_of(self.filter_fn)})"
+        return then(upstream, Op(name, apply, group=None, habits=habits._replace(refills=False)))
+
+
+def _apart(result: Iterable[Any]) -> Iterable[Any]:
+    """A generator may fill one buffer again and again."""
+    return result if isinstance(result, Sequence) else (copied(item) for item in result)
 
 
 def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
@@ -119,7 +129,7 @@ def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
             yield list(result)
             continue
         head = []
-        rest = map(copied, result)  # A generator may fill one buffer again and again.
+        rest = _apart(result)
         for item in rest:
             head.append(item)
             room -= size_of(item) + 256
@@ -140,10 +150,18 @@ class FlatMapper(IterDataPipe[Any]):
         callables(fn=self.fn)
 
     def _plan(self, setting: Setting) -> Plan:
-        function = self.fn or (lambda *fields: fields[0] if len(fields) == 1 else fields)
+        upstream = setting.plan(self.datapipe)
+        function, habits = setting.examine(self.fn, upstream)
+        function = function or (lambda *fields: fields[0] if len(fields) == 1 else fields)
         expand = _on_fields(function, self.input_col)
-        op = Op(f"flatmap({name_of(function)})", lambda items: _unrolled(expand(item) for item in items), group=None)
-        return Expand(then(setting.plan(self.datapipe), op), "flatten", expand=None)
+        op = Op(
+            f"flatmap({name_of(self.fn or function)})",
+            lambda items: _unrolled(expand(item) for item in items),
+            group=None,
+            habits=habits,
+            unseeded=lambda items: (_apart(expand(item)) for item in items),
+        )
+        return Expand(then(upstream, op), "flatten", expand=None)
 
 
 @pipe
@@ -158,17 +176,19 @@ class BatchMapper(IterDataPipe[Any]):
         at_least(1, batch_size=self.batch_size)
 
     def _plan(self, setting: Setting) -> Plan:
-        function = self.fn
+        upstream = setting.plan(self.datapipe)
+        function, habits = setting.examine(self.fn, upstream)
         if isinstance(self.input_col, list | tuple):
             fields = _on_fields(lambda *many: list(many), self.input_col)
         else:
             fields = _on_fields(lambda one: one, self.input_col)
 
         def apply(batches: Iterator[list[Any]]) -> Iterator[Any]:
-            return itertools.chain.from_iterable(function([fields(item) for item in batch]) for batch in batches)
+            results = (function([fields(item) for item in batch]) for batch in batches)
+            return itertools.chain.from_iterable(map(_apart, results))
 
-        upstream = batched(setting.plan(self.datapipe), self.batch_size, wrap=list)
-        return then(upstream, Op(f"map_batches({name_of(function)})", apply, group=None))
+        op = Op(f"map_batches({name_of(self.fn)})", apply, group=None, habits=habits)
+        return then(batched(upstream, self.batch_size, wrap=list), op)
 
 
 @pipe
@@ -178,7 +198,7 @@ class Enumerator(IterDataPipe[tuple[int, Any]]):
 
     def _plan(self, setting: Setting) -> Plan:
         first = self.starting_index
-        return Numbered(setting.plan(self.source_datapipe), "enumerate", lambda xs, n: list(enumerate(xs, first + n)))
+        return Numbered(setting.plan(self.source_datapipe), "enumerate", lambda xs, n: enumerate(xs, first + n))
 
     def __len__(self) -> int:
         return len(self.source_datapipe)

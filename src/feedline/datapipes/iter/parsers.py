@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY
 from typing import Any
@@ -19,7 +20,7 @@ from feedline.datapipes._stage import Op, mapping, then
 from feedline.datapipes._steps import Expand
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
-from feedline.storage.csv_layout import sniff
+from feedline.storage.csv_layout import Layout, sniff
 from feedline.storage.remote import redact
 from feedline.streams.plan import Plan
 
@@ -97,22 +98,44 @@ class LineReader(IterDataPipe[Any]):
         return Expand(setting.plan(self.source_datapipe), f"read lines after {self.skip_lines}", self._lines)
 
 
-def _is_comma_separated(lines: list[str]) -> bool:
+def _widths(lines: list[str], separator: str) -> list[int]:
     with contextlib.suppress(csv.Error):
-        widths = {len(row) for row in csv.reader(lines) if row}
-        return len(widths) == 1 and widths != {1}
-    return False
+        return [len(row) for row in csv.reader(lines, delimiter=separator) if len(row) > 1 or "".join(row).strip()]
+    return []
+
+
+def _is_table(lines: list[str], separator: str) -> bool:
+    widths = set(_widths(lines, separator))
+    return len(widths) == 1 and widths != {1}
+
+
+def _beyond_doubt(lines: list[str], separator: str, title_lines: int) -> bool:
+    """Whether to read by another separator than the comma, which torchdata always takes.
+
+    One column of text may well hold semicolons, and its header then looks like a title.
+    """
+    title, table = lines[:title_lines], lines[title_lines:]
+    if title and all(line.strip(f"{separator} \r\n") and separator not in line for line in title):
+        return False
+    if separator == "\t" and _is_table(table, separator):
+        return True
+    return min(_widths(table, separator), default=1) > 1 and _widths(table, ",")[:1] in ([1], [])
 
 
 class _CsvRows:
-    """The rows of one file that are not empty. With `header`, from the header on, past any title."""
+    """The rows of one file, without its blank lines. With `header`, from the header on, past any title.
 
-    def __init__(self, lines: Iterable[str], name: str, skip: int, options: dict[str, Any], *, header: bool) -> None:
+    `plain` reads as version 0.1 did, for its states: it guessed more, and left out rows of empty cells.
+    """
+
+    def __init__(
+        self, lines: Iterable[str], name: str, skip: int, options: dict[str, Any], *, header: bool, plain: bool
+    ) -> None:
         self._lines = iter(lines)
         self._name = name
         self._skip = skip
         self._options = options
-        self._header = header
+        self._header, self._plain = header, plain
         self._head: list[str] = []  # The lines that the layout is judged by.
         self._reader: Any = None
 
@@ -120,27 +143,47 @@ class _CsvRows:
     def line(self) -> int:
         return len(self._head) if self._reader is None else self._skip + self._reader.line_num
 
+    def _layout(self, table: list[str], stated: str | None) -> Layout:
+        sample = "".join(table).encode(errors="replace")
+        layout = sniff(sample, self._name, "utf-8", stated)
+        if (
+            stated
+            or self._plain
+            or layout.separator == ","
+            or _beyond_doubt(table, layout.separator, layout.lines_above)
+        ):
+            return layout
+        return sniff(sample, self._name, "utf-8", ",")
+
     def _open(self) -> None:
         self._head.extend(itertools.islice(self._lines, self._skip + _SAMPLE_LINES + 1))
         options = dict(self._options) if "dialect" in self._options else {"strict": True, **self._options}
-        if self._head and self._head[0].lstrip('"').startswith("sep="):  # Excel's note of the separator.
+        if self._head and re.fullmatch(r'"?sep=.?"?\s*', self._head[0]):  # Excel's note of the separator.
             self._skip += 1
         table = self._head[self._skip :]
         if "dialect" not in options and any(line.strip(",; \t\r\n") for line in table):
-            stated = options.get("delimiter") or ("," if _is_comma_separated(table) else None)
-            layout = sniff("".join(table).encode(errors="replace"), self._name, "utf-8", stated)
+            layout = self._layout(table, options.get("delimiter") or ("," if _is_table(table, ",") else None))
             options = {"delimiter": layout.separator, "skipinitialspace": layout.padded and self._header, **options}
             if self._header:
                 self._skip += layout.lines_above
-        csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_LINE))
         self._reader = csv.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
+
+    def _next_row(self) -> list[Any] | None:
+        """The `csv` module has one limit on a cell for the whole process, so it is raised only for this call."""
+        before = csv.field_size_limit(limits.LONGEST_LINE)
+        try:
+            return next(self._reader, None)
+        finally:
+            csv.field_size_limit(before)
 
     def __iter__(self) -> Iterator[list[Any]]:
         try:
             self._open()
-            for row in self._reader:
-                # Under QUOTE_NONNUMERIC a cell may be the number 0. \x1a is the end-of-file mark of DOS.
-                if (any(row) or 0 in row) and (len(row) > 1 or str(row[0]).strip(" \t\x1a")):
+            while (row := self._next_row()) is not None:
+                if self._plain and not (any(row) or 0 in row):  # Under QUOTE_NONNUMERIC a cell may be the number 0.
+                    continue
+                # An empty cell by itself was written in quotes. \x1a is the end-of-file mark of DOS.
+                if len(row) > 1 or (row and (row == [""] or str(row[0]).strip(" \t\x1a"))):
                     yield row
         except UnicodeDecodeError as error:
             raise _undecodable(error, self._name, self.line) from None
@@ -171,29 +214,32 @@ class CSVParser(IterDataPipe[Any]):
         self.fmtparams = fmtparams
         self.fmtparams.pop("decode", None)  # torchdata's switch: there is no parsing without it.
 
-    def _shaped(self, lines: Iterable[str], name: str) -> Iterable[Any]:
-        rows = _CsvRows(lines, name, self.skip_lines, self.fmtparams, header=False)
+    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterable[Any]:
+        rows = _CsvRows(lines, name, self.skip_lines, self.fmtparams, header=False, plain=plain)
         return map(tuple, rows) if self.as_tuple else rows
 
-    def _rows(self, item: Any) -> Iterator[Any]:
+    def _rows(self, plain: bool, item: Any) -> Iterator[Any]:
         name, stream = name_and_stream(item, "parse_csv")
         with reading(name, stream) as file:
             text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, newline="")
-            rows = self._shaped(limits.lines(text, redact(name)), name)
+            rows = self._shaped(limits.lines(text, redact(name)), name, plain)
             yield from zip(itertools.repeat(name), rows) if self.return_path else rows
 
     def _plan(self, setting: Setting) -> Plan:
-        return Expand(setting.plan(self.source_datapipe), f"parse CSV after {self.skip_lines} lines", self._rows)
+        rows = functools.partial(self._rows, setting.plain)
+        return Expand(setting.plan(self.source_datapipe), f"parse CSV after {self.skip_lines} lines", rows)
 
 
 class CSVDictParser(CSVParser):
-    def _shaped(self, lines: Iterable[str], name: str) -> Iterator[dict[Any, Any]]:
+    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterator[dict[Any, Any]]:
         options = dict(self.fmtparams)
         names, rest_key, rest_value = (options.pop(key, None) for key in ("fieldnames", "restkey", "restval"))
-        source = _CsvRows(lines, name, self.skip_lines, options, header=names is None and not self.skip_lines)
+        source = _CsvRows(
+            lines, name, self.skip_lines, options, header=names is None and not self.skip_lines, plain=plain
+        )
         rows = iter(source)
         if names is None:
-            names = [cell.strip() for cell in next(rows, [])]
+            names = [cell.strip() for cell in next(filter(any, rows), [])]
         named = [column for column in names if column]
         if len(set(named)) < len(named):
             raise source.fault(f"two of the columns {names} have one name.")
@@ -219,7 +265,8 @@ def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
             raise _undecodable(error, name, 0, ' to open_files, with mode="r"') from None
         except json.JSONDecodeError as error:
             hint = " For JSON Lines, use readlines and map(json.loads)." if error.msg == "Extra data" else ""
-            raise ValueError(f"Cannot parse line {error.lineno} of {redact(name)}: {error.msg}.{hint}") from None
+            error.args = (f"Cannot parse line {error.lineno} of {redact(name)}: {error.msg}.{hint}",)
+            raise
         except RecursionError:
             raise ValueError(f"Cannot parse {redact(name)}: it is nested too deeply.") from None
 

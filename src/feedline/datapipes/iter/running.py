@@ -24,7 +24,7 @@ class ShardingFilter(IterDataPipe[Any]):
 
     def _plan(self, setting: Setting) -> Plan:
         """Only the last filter on a path counts, since a second would lose items."""
-        plan = setting.but(world=1).plan(self.source_datapipe)
+        plan = setting.but(world=1, filtered=True).plan(self.source_datapipe)
         if setting.world > 1:
             plan = Stride(plan, Part(setting.rank, setting.world, of_ranks=True))
         return marked(plan)
@@ -78,7 +78,9 @@ class Prefetcher(IterDataPipe[Any]):
     def _plan(self, setting: Setting) -> Plan:
         upstream = setting.plan(self.source_datapipe)
         # User code on a thread is not seeded, so processes that must agree on their items cannot have one.
-        agrees = setting.divided and any(step.decides_rows for step in upstream.walk())
+        agrees = (setting.divided or (setting.frozen and not setting.plain)) and any(
+            step.decides_rows for step in upstream.walk()
+        )
         return upstream if agrees else Prefetch(upstream, self.buffer_size)
 
     def __len__(self) -> int:
@@ -94,8 +96,9 @@ class InMemoryCacheHolder(IterDataPipe[Any]):
         self._store = Store(math.inf if self.size is None else self.size * 2**20)
 
     def _plan(self, setting: Setting) -> Plan:
-        owner = (setting.shuffle is False, setting.rank, setting.world)
-        return Cached(setting.plan(self.source_dp), self._store, owner)
+        # Ranks that divide the items must not each start from what they have cached in passes of their own.
+        owner = (setting.shuffle is False, setting.rank, setting.world, setting.divided and setting.filtered)
+        return Cached(setting.but(cached=True).plan(self.source_dp), self._store, owner)
 
     def __len__(self) -> int:
         return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len(self.source_dp)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -125,15 +124,17 @@ class _Part(IterDataPipe[Any]):
     def _chosen(self) -> np.ndarray:
         return _lots(self.weights, self.total_length, self.seed) == self.number
 
-    def _mine(self, items: Iterable[Any], before: int) -> list[Any]:
-        found = list(items)
-        if before + len(found) > self.total_length:
-            raise ValueError(f"random_split has more items than its total_length of {self.total_length}.")
-        return list(itertools.compress(found, self._chosen[before : before + len(found)].tolist()))
+    def _mine(self, items: Iterable[Any], before: int) -> Iterator[Any]:
+        chosen = self._chosen.data
+        for number, item in enumerate(items, before):
+            if number == self.total_length:
+                raise ValueError(f"random_split has more items than its total_length of {self.total_length}.")
+            if chosen[number]:
+                yield item
 
     def _plan(self, setting: Setting) -> Plan:
         """A shuffle before it must not move items between the parts, so it is frozen, and the part shuffled again."""
-        upstream = Setting(rank=setting.rank, world=setting.world, divided=setting.divided).plan(self.source_datapipe)
+        upstream = setting.apart().but(frozen=True).plan(self.source_datapipe)
         name = f"random_split, part {self.number} of {list(self.weights)}"
         part = Numbered(Pinned(upstream, derive(repr(self.seed))), name, self._mine)
         sizes = [step.shuffling.buffer_size for step in upstream.walk() if isinstance(step, Shuffle)]

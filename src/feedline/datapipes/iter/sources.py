@@ -17,9 +17,10 @@ import torch
 from feedline.core.names import listed
 from feedline.datapipes._checks import pipe, stated
 from feedline.datapipes._files import File, as_text
-from feedline.datapipes._pipe import Opaque, Pipe, Setting
+from feedline.datapipes._pipe import Pipe, Setting, plan_iterable
 from feedline.datapipes._stage import Op, mapping, then
 from feedline.datapipes._steps import Expand, Listed, deep_copy
+from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying
 from feedline.streams.plan import Plan
@@ -37,9 +38,22 @@ class IterableWrapper(IterDataPipe[Any]):
     def _plan(self, setting: Setting) -> Plan:
         if type(self.iterable) in (list, tuple, range, np.ndarray, torch.Tensor):
             return Listed(self.iterable, self.deepcopy)
-        if isinstance(self.iterable, Pipe) or not self.deepcopy:
+        if isinstance(self.iterable, Pipe):
             return setting.plan(self.iterable)
-        return Opaque(type(self.iterable).__name__, lambda: iter(deep_copy(self.iterable)), setting)
+        return plan_iterable(self.iterable, setting, functools.partial(self._for_one_pass, setting.user))
+
+    def _for_one_pass(self, user: UserCode, iterable: Any) -> Any:
+        """torch's workers each get a generator as it was at the fork. Ours is read here, and so only once."""
+        copy = deep_copy(iterable) if self.deepcopy else iterable
+        if user.fresh and copy is self.iterable and isinstance(copy, Iterator) and not self._first_reader(user):
+            raise RuntimeError(
+                f"An earlier pass has read from this {type(copy).__name__}, which cannot start over. Wrap an object "
+                "whose __iter__ makes a new one, or pass persistent_workers=True to go on from where it is."
+            )
+        return copy
+
+    def _first_reader(self, user: UserCode) -> bool:
+        return vars(self).setdefault("_read_by", user.token) == user.token
 
     def __len__(self) -> int:
         return len(self.iterable)
