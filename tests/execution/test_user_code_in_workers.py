@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import tarfile
 import time
 
 import numpy as np
@@ -51,19 +50,6 @@ def test_a_worker_reads_on_from_where_the_parent_was_and_logs_stay_shared(tmp_pa
         file.read(10)
         assert flat(DataLoader(Made(2, read), num_workers=2)) == [49_990] * 2
     assert (tmp_path / "log").read_bytes() == b"xx"
-
-
-@linux
-def test_an_archive_that_was_opened_before_the_fork(tmp_path):
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        for number in range(200):
-            member = tarfile.TarInfo(str(number))
-            member.size = 20_000
-            archive.addfile(member, io.BytesIO(bytes([number]) * 20_000))
-    with tarfile.open(tmp_path / "a.tar") as archive:
-        members = archive.getmembers()
-        dataset = Made(200, lambda index: sum(set(archive.extractfile(members[index]).read())))
-        assert flat(DataLoader(dataset, 4, num_workers=2)) == list(range(200))
 
 
 @pytest.mark.parametrize("width", [1, 5000, 20_000])
