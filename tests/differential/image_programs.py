@@ -5,6 +5,7 @@ One side is all torch and torchvision. The other has our loader, and in some pro
 The deliberate differences:
 - A tensor that is resized or made grey may be one level in 255 off, and floats may differ in their last bit.
 - Our own `ImageFolder` turns photos upright and scales 16 bits, so it is given neither.
+- A batch of a `ConcatDataset` is made part by part, so no program with one depends on the order of its samples' calls.
 - Our workers may be threads, which see `data` edited in place. So no program with workers does that within an epoch.
 """
 
@@ -122,8 +123,10 @@ class Program:
         self.t = {"v1": v1, "v2": v2, "feedline": our_transforms if ours else v1}[self.library_name]
         self.own_dataset = rng.random() < 0.25
         self.workers = 2 if rng.random() < 0.04 else 0
+        self.concatenates = rng.random() < 0.3
         self.levels = 0  # How far the pixels may be off.
-        self.steps = []  # Every transform that has been made.
+        self.steps = []  # The transforms whose settings may be changed.
+        self.rare = []  # And those that a change could make random.
         self.gives_tensors = False
         self.note(f"{self.library_name} transforms, own dataset: {self.own_dataset}, workers: {self.workers}")
 
@@ -136,7 +139,9 @@ class Program:
         method = t.InterpolationMode(
             "bilinear" if on_tensors else rng.choice(["bilinear", "bicubic", "nearest", "box"])
         )
-        padding = rng.choice([1, (2, 1), (0, 1, 2, 3)])
+        padding, fill = rng.choice([1, (2, 1), (0, 1, 2, 3), [1]]), rng.choice([0, 0, 1, 99])
+        if rng.random() < 0.15:
+            return self.rare_step(on_tensors)
         kind = rng.choice(["side", "pair", "pair", "most", "centre", "pad", "pad", "flip", "grey", "jitter", "crop"])
         self.levels += on_tensors and kind in ("side", "pair", "most", "grey", "crop")
         if kind == "jitter" and not on_tensors:
@@ -146,13 +151,36 @@ class Program:
             "pair": lambda: t.Resize(pair, method),
             "most": lambda: t.Resize(side, method, max_size=side + 2),
             "centre": lambda: t.CenterCrop(pair),
-            "pad": lambda: t.Pad(padding, 0, rng.choice(["constant", "edge", "reflect", "symmetric"])),
-            "grey": lambda: t.Grayscale(rng.choice([1, 3])),
+            "pad": lambda: t.Pad(padding, fill, rng.choice(["constant", "edge", "reflect", "symmetric"])),
+            "grey": lambda: (v2 if on_tensors and self.library_name == "feedline" else t).Grayscale(rng.choice([1, 3])),
             "crop": lambda: t.Compose([t.Resize(pair, method), t.RandomCrop((pair[0] + 2, pair[1] + 2), 1)]),
         }.get(kind, lambda: rng.choice([t.RandomHorizontalFlip, t.RandomVerticalFlip])(rng.choice([0, 1])))()
 
+    def rare_step(self, on_tensors):
+        """torchvision's own on both sides, with settings that the kernels might take for others."""
+        rng = self.rng
+        t, side = rng.choice([v1, v2]), rng.choice(SIDES)
+        steps = [
+            lambda: t.Pad(rng.choice([-1, (1, -1), 0])),
+            lambda: t.Pad(1, rng.choice([(1, 2, 3), 300, -1, 0.5, 2.0])),
+            lambda: t.Pad(20, padding_mode=rng.choice(["reflect", "symmetric"])),
+            lambda: t.Resize([side], t.InterpolationMode(rng.choice(["nearest", "nearest-exact"]))),
+            lambda: t.CenterCrop(rng.choice([side, 21, 22])),
+            lambda: t.Compose([t.CenterCrop(side), t.RandomCrop(side, pad_if_needed=True)]),
+            lambda: t.Compose([t.CenterCrop(side), t.RandomResizedCrop(side, (1, 1), (1, 1))]),
+            rng.choice([v2.RGB, v2.Identity, v2.ToPureTensor]),
+        ]
+        if on_tensors:
+            self.levels += 1
+            steps += [lambda: t.RandomErasing(0), lambda: t.Resize((side, side), antialias=False)]
+        else:
+            steps += [lambda: t.ColorJitter(hue=(0.2, 0.2)), lambda: t.Resize((side, 9), rng.choice([0, 1, 2, 3, 5]))]
+        self.rare.append(rng.choice(steps)())
+        return self.rare[-1]
+
     def made(self, step):
-        self.steps.append(step)
+        if step not in self.rare:
+            self.steps.append(step)
         return step
 
     def users_step(self, on_tensors):
@@ -175,7 +203,7 @@ class Program:
             return step
         if kind == "stock":
             return v2.RandomRotation((90, 90))
-        if kind == "meddling" and not self.workers:
+        if kind == "meddling" and not self.workers and not self.concatenates:
             return self.meddle
         return t.Lambda(v2.functional.hflip)
 
@@ -292,7 +320,10 @@ class Program:
             dataset.transform = self.t.Compose([*[dataset.transform] * (dataset.transform is not None), counting])
             dataset.target_transform = counting.label
         for _ in range(rng.choice([0, 0, 1, 1, 2])):
-            kind, library = rng.choice(["subset", "subset", "concat", "wrapper"]), rng.choice([data, torch.utils.data])
+            kind, library = (
+                rng.choice(["subset", "concat" if self.concatenates else "subset", "wrapper"]),
+                rng.choice([data, torch.utils.data]),
+            )
             self.note(kind)
             if kind == "subset":
                 dataset = library.Subset(dataset, rng.choices(range(len(dataset)), k=rng.randint(2, 6)))

@@ -62,6 +62,11 @@ def test_user_code_finds_the_exif_that_torchvision_would_give_it(odd, before):
     assert_gives_its_own_samples(StockFolder(odd, tv.Compose([*before, ImageOps.exif_transpose, tv.ToTensor()])))
 
 
+@pytest.mark.parametrize("library", [tv, v2])
+def test_each_version_of_grayscale_keeps_its_way_with_a_grey_tensor(folder, library):
+    assert_gives_its_own_samples(StockFolder(folder, tv.Compose([tv.Grayscale(), tv.ToTensor(), library.Grayscale(3)])))
+
+
 def mirrored(function):
     return functools.wraps(function)(lambda *args: ImageOps.mirror(function(*args)))
 

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from feedline.imaging.steps import (
     FROM_PIL,
+    NEVER_WIDENS_TENSORS,
     NORMALIZE,
     TO_BYTES,
     TO_FLOATS,
@@ -171,6 +172,8 @@ def _extend(program: Program, step: Step) -> Program | None:
         return None
     if (op == ops.JITTER and kind == "floats") or (op in (ops.GREY, TO_RGB) and program.std):
         return None
+    if op == ops.GREY and step.method == NEVER_WIDENS_TENSORS and kind != "pil" and program.channels == 1:
+        return program
     if op == TO_RGB:
         return replace(program, channels=3)
     if op in (ops.PAD, ops.CENTER_CROP, ops.RANDOM_CROP) and step.method == ops.CONSTANT:

@@ -33,6 +33,7 @@ TO_RGB = -4
 WRAP = -5  # As torchvision's `tv_tensors.Image`.
 UNWRAP = -6
 FROM_PIL, FROM_TENSOR = 0, 1
+NEVER_WIDENS_TENSORS = 1  # A method of `ops.GREY`.
 
 RANDOM = frozenset({ops.RANDOM_CROP, ops.RESIZED_CROP, ops.HFLIP, ops.VFLIP, ops.JITTER, ops.ERASE})
 
@@ -177,6 +178,13 @@ def _resized_crop(t: Any) -> Steps:
     return (Step(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
 
 
+def _grey(t: Any) -> Steps:
+    """torchvision's first version leaves a tensor of one channel as it is, even if three are asked for."""
+    v1 = sys.modules.get("torchvision.transforms.transforms")
+    is_v1 = v1 is not None and type(t) is v1.Grayscale
+    return (Step(ops.GREY, method=NEVER_WIDENS_TENSORS if is_v1 else 0, args=(t.num_output_channels,)),)
+
+
 def _jitter(t: Any) -> Steps:
     ranges = (
         *(t.brightness or (1, 1)),
@@ -215,7 +223,7 @@ _READERS: dict[str, Callable[[Any], Steps | None]] = {
     "RandomHorizontalFlip": lambda t: (Step(ops.HFLIP, args=(t.p,)),),
     "RandomVerticalFlip": lambda t: (Step(ops.VFLIP, args=(t.p,)),),
     "Pad": lambda t: _pad(t, t.padding),
-    "Grayscale": lambda t: (Step(ops.GREY, args=(t.num_output_channels,)),),
+    "Grayscale": _grey,
     "ColorJitter": _jitter,
     "RandomErasing": _erase,
     "Normalize": lambda t: (Step(NORMALIZE, fill=floats(t.mean), noise=floats(t.std)),),
