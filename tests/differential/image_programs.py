@@ -163,7 +163,6 @@ class Program:
         steps = [
             lambda: t.Pad(rng.choice([-1, (1, -1), 0])),
             lambda: t.Pad(1, rng.choice([(1, 2, 3), 300, -1, 0.5, 2.0])),
-            lambda: t.Pad(20, padding_mode=rng.choice(["reflect", "symmetric"])),
             lambda: t.Resize([side], t.InterpolationMode(rng.choice(["nearest", "nearest-exact"]))),
             lambda: t.CenterCrop(rng.choice([side, 21, 22])),
             lambda: t.Compose([t.CenterCrop(side), t.RandomCrop(side, pad_if_needed=True)]),
@@ -174,6 +173,7 @@ class Program:
             self.levels += 1
             steps += [lambda: t.RandomErasing(0), lambda: t.Resize((side, side), antialias=False)]
         else:
+            steps += [lambda: t.Pad(20, padding_mode=rng.choice(["reflect", "symmetric"]))]
             steps += [lambda: t.ColorJitter(hue=(0.2, 0.2)), lambda: t.Resize((side, 9), rng.choice([0, 1, 2, 3, 5]))]
         self.rare.append(rng.choice(steps)())
         return self.rare[-1]
