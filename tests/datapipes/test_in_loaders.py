@@ -91,6 +91,7 @@ def build(chain, steps=STEPS):
 @settings(max_examples=80)
 @given(chains, st.sampled_from([None, 4]))
 @example([("demux", 1), ("fork", 0)], 4)
+@example([("custom", 0), ("demux", 0), ("custom", 0)], 4)
 def test_any_pipe_resumes_at_every_cut(chain, batch_size):
     def make():
         return DataLoader(build(chain), batch_size, collate_fn=lambda items: items, seed=1)

@@ -6,7 +6,7 @@ and in our own. The deliberate differences are rows of docs/migrating.md:
 - A shuffle has another order, so it comes last, and only the items are compared.
 - Each item comes once for any number of workers, so with workers the peer is one fresh pass without any.
 - Our loader seeds the functions of a pipe, so those that draw are compared only outside it.
-- Our loader makes one batch ahead, so a function's state is compared there only after whole passes.
+- Two iterators of one pipe are each a whole pass, where torch raises.
 """
 
 import collections
@@ -292,11 +292,10 @@ class Program:
         names = [*PURE, *STATEFUL, *STATEFUL, *([*DRAWING, *FAILING] if in_torch else [])]
         self.source, self.length = rng.choice(list(SOURCES)), rng.choice([0, 1, 5, 17, 40, 40, 90, 300])
         self.steps = [(rng.choice(names), rng.randrange(10)) for _ in range(rng.randrange(5))]
-        self.stateful = any(name in STATEFUL for name, _ in self.steps)
         self.filters = rng.random() < 0.4
         self.shuffles = rng.random() < 0.2 and not any(name in DRAWING | FAILING for name, _ in self.steps)
         self.batch_size = None if self.host == "direct" else rng.choice([None, 1, 3, 8])
-        breaks = not self.shuffles and (in_torch or not self.stateful)
+        breaks = not self.shuffles
         self.passes = [rng.randrange(12) if breaks and rng.random() < 0.4 else None for _ in range(rng.randint(1, 3))]
 
     def __str__(self):

@@ -15,9 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-import cloudpickle
 import torch
 import torch.utils.data as stock
 from torch.utils.data import graph_settings
@@ -32,6 +31,7 @@ from feedline.core.torch_private import set_worker_info
 from feedline.datapipes._items import chunks_of, copied
 from feedline.datapipes._lazy import END, by_chunks, lazily, seeded, within
 from feedline.datapipes._mixing import Sampled
+from feedline.datapipes._portable import Portable
 from feedline.datapipes._stage import NO_HABITS, Habits, Op, draws_for, enclosing, then
 from feedline.datapipes._stateful_loader import offer_state, stateful_pass
 from feedline.datapipes._steps import Shuffle, has_mark
@@ -46,33 +46,6 @@ _running: set[int] = set()  # The ids of the users' pipes that are being iterate
 
 
 F = TypeVar("F")
-
-
-class _ByValue:
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
-
-
-class Portable:
-    """Pickles with its lambdas, and is a leaf to torch's search."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        if stock.IterDataPipe.getstate_hook is not None:
-            return {}
-        return {name: _ByValue(value) if callable(value) else value for name, value in vars(self).items()}
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        reduced = super().__reduce_ex__(protocol)
-        # torch's search pickles a pipe only to see what it holds. A class that was made in a function would fail that.
-        return reduced if stock.IterDataPipe.getstate_hook is None else (tuple, ())
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
 
 
 @dataclass(frozen=True)

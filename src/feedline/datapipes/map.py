@@ -12,7 +12,8 @@ import torch.utils.data as stock
 
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import DataChunk, copied
-from feedline.datapipes._pipe import Portable, Setting, iterate_alike
+from feedline.datapipes._pipe import Setting, iterate_alike
+from feedline.datapipes._portable import Portable
 from feedline.datapipes._stage import NO_HABITS, Habits, mapping, then
 from feedline.datapipes._steps import Listed, Shuffle, deep_copy
 from feedline.datapipes.iter.base import IterDataPipe

@@ -202,7 +202,9 @@ class PipeFeed(Feed):
         runner, seeds = self._runner(settings, plan, run.draw_base_seed(settings, settings.seed), workers)
         done, replays = run.position.batches, keeps_state(plan)
         key = self.random_key(settings, run)
-        context = Context(epoch, pipe_seed, key, pipe_seed, run=runner, seeds=seeds, shares=replays or not done)
+        # Branches that each read by themselves would give the user's iterators their draws in another order.
+        starts_over = replays or bool(lent and user.forks)
+        context = Context(epoch, pipe_seed, key, pipe_seed, run=runner, seeds=seeds, shares=starts_over or not done)
 
         def save_mark(mark: Mark) -> State:
             if plain:
@@ -218,7 +220,7 @@ class PipeFeed(Feed):
         elif replays:
             batches = _replayed(by_chunks(plan, context), done)
         else:
-            batches = _positioned(piecewise(plan), context, position)
+            batches = _positioned(piecewise(plan), context, [None, done] if starts_over else position)
         return (_BatchesOnDemand if on_demand else PlannedBatches)(
             self,
             settings,
