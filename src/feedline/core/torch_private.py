@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules import module as _module
 from torch.utils.data import dataloader as _dataloader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
@@ -42,7 +43,8 @@ def index_sampler_of(loader: Any) -> tuple[Any, bool]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    everywhere = _module._global_forward_hooks or _module._global_forward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
 
 
 def wraps_no_memory(tensor: torch.Tensor) -> bool:

@@ -141,7 +141,9 @@ class TableImages(Images):
 
     def __init__(self, view: View, column: str, feature: Image, transform: Any, planning: Planning) -> None:
         self.view, self.column = view, column
-        super().__init__(transform, planning, (view.store, id(view.index)), channels=1 if feature.mode == "L" else 3)
+        # The index is compared by its address, and is held so that no other can get that address.
+        files = view.store, id(view.index), view.index
+        super().__init__(transform, planning, files, channels=1 if feature.mode == "L" else 3)
 
     def __len__(self) -> int:
         return len(self.view.index)
