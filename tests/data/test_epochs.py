@@ -11,6 +11,7 @@ from helpers import Made, assert_resumes_at_every_step, assert_same, flat, run_r
 
 from feedline import data
 from feedline.data import DataLoader, DistributedSampler, StatefulDataLoader
+from feedline.datapipes.iter import IterableWrapper
 
 stock = torch.utils.data
 SAMPLERS = {
@@ -178,3 +179,14 @@ def test_a_subclass_may_replace_the_iterator_or_the_index_sampler():
             return (-batch for batch in super()._get_iterator())
 
     assert flat(Twice(range(3), 2)) == [0, -1, -2] * 2
+
+
+@pytest.mark.parametrize("source", ["sampler", "pipe", "workers"])
+def test_seeding_torch_repeats_a_pass_where_it_does_in_torchdata(source):
+    loader = {
+        "sampler": lambda: StatefulDataLoader(range(40), 4, sampler=data.RandomSampler(range(40))),
+        "pipe": lambda: StatefulDataLoader(IterableWrapper(range(40)).shuffle(), 4),
+        "workers": lambda: StatefulDataLoader(parts.GloballyShuffled(40, int, None), 4, num_workers=1),
+    }[source]()
+    orders = [torch.manual_seed(seed) and flat(loader) for seed in (1, 1, 2)]
+    assert orders[0] == orders[1] != orders[2]

@@ -68,7 +68,9 @@ def wide(count):
 def test_the_next_batch_is_copied_in_the_background_before_it_is_asked_for(copies):
     batches = iter(DataLoader(wide(9), 1, num_workers=2, executor="threads"))
     wait_until(
-        lambda: all(task.done() for tasks in batches._workers.prefetcher.executor._futures.values() for task in tasks)
+        lambda: all(
+            task.done() for tasks in batches._pass_workers.prefetcher.executor._futures.values() for task in tasks
+        )
     )
     next(batches)
     wait_until(lambda: copies == [(0, True), (1, False)])

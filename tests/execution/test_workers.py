@@ -355,4 +355,4 @@ def test_prefetching_is_bounded_in_bytes(monkeypatch):
     monkeypatch.setattr(prefetch, "available_memory", lambda: 4 * (32 << 20))
     batches = iter(DataLoader(TensorDataset(torch.zeros(1, 4 << 20).expand(50, -1)), num_workers=2, prefetch_factor=20))
     next(batches), next(batches)
-    assert len(batches._workers.prefetcher.waiting) == 2
+    assert len(batches._pass_workers.prefetcher.waiting) == 2

@@ -60,7 +60,7 @@ def _collate(batch: Sequence[Any]) -> Any:
 def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> torch.Tensor:
     first = batch[0]
     if first.is_nested or first.layout != torch.strided:
-        raise RuntimeError("nested and sparse tensors cannot be stacked")
+        return stock_collators[torch.Tensor](batch)  # It raises, and says what to do.
     out = None
     large = first.nbytes >= _CHECKED_BYTES and first.nbytes * len(batch) >= buffers.SMALL
     if large and type(first) is torch.Tensor and not first.is_quantized:
@@ -104,7 +104,7 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 def _form(value: Any) -> str:
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not value.is_nested):
         return f"shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
         return f"keys {sorted(map(str, value))}"

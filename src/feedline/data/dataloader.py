@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -81,6 +82,7 @@ class DataLoader(stock.DataLoader[T]):
 
     _like_torchdata = False
     _borrowed_seed: int | None = None  # A `seed` that the user did not give: it was drawn, or came with a state.
+    _seed_fixes_order = True  # Whether such a seed decides the order too.
     _early: LoaderIterator[Any] | None = None  # The first pass, if a state was asked for before it.
     _state_behind: dict[str, Any] | None = None  # The state before a batch that a framework has only read ahead.
 
@@ -176,7 +178,9 @@ class DataLoader(stock.DataLoader[T]):
         return feed
 
     def _settings(self) -> Settings:
-        return Settings.of(self, self._like_torchdata, None if self.seed == self._borrowed_seed else self.seed)
+        given = None if self.seed == self._borrowed_seed else self.seed
+        order_seed = self.seed if self._seed_fixes_order else given
+        return Settings.of(self, like_torchdata=self._like_torchdata, given_seed=given, order_seed=order_seed)
 
     def _holders(self) -> list[Holder]:
         return self._feed.holders(self._settings())
@@ -260,9 +264,10 @@ class DataLoader(stock.DataLoader[T]):
             return
         self._early = self._state_behind = None
         settings = self._settings()
-        self._epochs, seed = state.load(state_dict, self._feed, settings)
+        self._epochs, seed, fixes_order = state.load(state_dict, self._feed, settings)
         if seed is not None:
             self.seed, self._borrowed_seed = seed, seed if settings.given_seed is None else None
+            self._seed_fixes_order = fixes_order
 
 
 class StatefulDataLoader(DataLoader[T]):
@@ -276,5 +281,8 @@ class StatefulDataLoader(DataLoader[T]):
     @functools.wraps(DataLoader.__init__)  # type: ignore[misc]  # Frameworks read the signature.
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.seed is None and self._feed.uses_seed(self._settings()):
+        if self.seed is None and self._feed.seeds_batches:
             self.seed = self._borrowed_seed = draw_seed(self.generator)
+            # torchdata seeds its own shuffle here too. Any other order follows the global generators there.
+            given = inspect.signature(DataLoader.__init__).bind(self, *args, **kwargs).arguments
+            self._seed_fixes_order = bool(given.get("shuffle")) and not is_pipe(self.dataset)

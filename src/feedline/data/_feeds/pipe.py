@@ -84,7 +84,7 @@ def _collates_by_user_code(settings: Settings) -> bool:
 
 def _ranks_share_seed(settings: Settings, plan: Plan) -> bool:
     """torch's ranks always do, so user code may divide a shuffle among them. Else a rank can make a pass alone."""
-    may_differ = settings.seed is None or any(step.decides_rows for step in plan.walk())
+    may_differ = settings.order_seed is None or any(step.decides_rows for step in plan.walk())
     return joined_ranks()[1] > 1 and (has_mark(plan) or (shuffles(plan) and may_differ))
 
 

@@ -39,6 +39,7 @@ class Feed(ABC):
     """All that differs between kinds of dataset. A loader keeps one, so it can remember things between passes."""
 
     options: frozenset[str] = frozenset()  # Which of "on_error", "stop_together" and "device_cache" it supports.
+    seeds_batches = True  # Else the dataset sees the generators that torch would give it.
 
     def __init__(self, dataset: Any, resources: Resources) -> None:
         self.dataset, self.resources = dataset, resources
@@ -70,10 +71,6 @@ class Feed(ABC):
         """The samplers and the dataset, where they have a `set_epoch`."""
         found = [*_samplers(settings), self.dataset]
         return list({id(holder): holder for holder in found if hasattr(holder, "set_epoch")}.values())
-
-    def uses_seed(self, settings: Settings) -> bool:
-        """Whether the loader's `seed` decides anything."""
-        return True
 
     def has_user_state(self, settings: Settings) -> bool:
         """Whether a state holds what the user's own `state_dict` hooks give."""
@@ -108,8 +105,8 @@ class Feed(ABC):
         """The seed of a pipe's shuffles, drawn as torch's loader draws it. If `shared`, it is that of rank 0."""
         if run.pipe_seed is None:
             generator = settings.generator
-            if settings.seed is not None:
-                generator = torch.Generator().manual_seed(run.seed_for(settings.seed, "pipe"))
+            if settings.order_seed is not None:
+                generator = torch.Generator().manual_seed(run.seed_for(settings.order_seed, "pipe"))
             group = self.resources.quorum.group if shared and joined_ranks()[1] > 1 else None
             run.pipe_seed = share_seed_between_ranks(generator, group)
         return run.pipe_seed

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class LoaderIterator(Iterator[T]):
-    _workers: Workers | None = None
+    _pass_workers: Workers | None = None
     _batches: Batches | None = None  # None once the pass is over.
 
     def __init__(self, feed: Feed, settings: Settings, epochs: Epochs, loader: Sized) -> None:
@@ -30,12 +30,12 @@ class LoaderIterator(Iterator[T]):
         self._started = False
         resources = self._feed.resources
         tally = resources.tally = Tally(resources.planning)
-        self._workers = Workers(self._settings, resources, tally)
+        self._pass_workers = Workers(self._settings, resources, tally)
         self._pass = run = self._epochs.next_pass(self._holders, self._settings)
         if run is None:
             return
         show_reshuffles(self._holders, run.notes)
-        run.batches = self._batches = self._feed.open(self._settings, run, self._workers)
+        run.batches = self._batches = self._feed.open(self._settings, run, self._pass_workers)
         run.delivered.position = run.batches.start
         self._epochs.adopt(run)
         self.opened_with = list(map(note_of, self._holders))
@@ -45,7 +45,7 @@ class LoaderIterator(Iterator[T]):
         try:
             if not self._started:
                 self._start()
-            run, batches, workers = self._pass, self._batches, self._workers
+            run, batches, workers = self._pass, self._batches, self._pass_workers
             if run is None or batches is None or workers is None:
                 raise StopIteration
             delivery = batches.next()
@@ -111,7 +111,7 @@ class LoaderIterator(Iterator[T]):
 
     def close(self) -> None:
         """End the workers now, rather than when this iterator is dropped."""
-        batches, workers, self._batches, self._workers = self._batches, self._workers, None, None
+        batches, workers, self._batches, self._pass_workers = self._batches, self._pass_workers, None, None
         if workers is not None:
             workers.tally.stop()
             try:
@@ -119,6 +119,8 @@ class LoaderIterator(Iterator[T]):
                     batches.close()
             finally:
                 workers.close()
+
+    _shutdown_workers = close  # torch's name for it, which programs call.
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # At exit, modules may be gone already.

@@ -44,10 +44,11 @@ class Settings:
     stop_together: bool
     like_torchdata: bool  # Whether the loader stands in for torchdata's.
     given_seed: int | None  # The `seed`, unless the loader has drawn it or has taken it from a state.
+    order_seed: int | None  # The `seed`, if it decides the order as well as the augmentations.
 
     @classmethod
-    def of(cls, loader: stock.DataLoader[Any], like_torchdata: bool, given_seed: int | None) -> Settings:
-        options: dict[str, Any] = {"like_torchdata": like_torchdata, "given_seed": given_seed}
+    def of(cls, loader: stock.DataLoader[Any], **options: Any) -> Settings:
+        """`options` are the fields that are no attributes of the loader."""
         options = {f.name: getattr(loader, f.name) for f in dataclasses.fields(cls) if f.name not in options} | options
         sampler, batched = index_sampler_of(loader)
         options |= {"batch_sampler": sampler} if batched else {"batch_sampler": None, "sampler": sampler}

@@ -28,7 +28,11 @@ def save(feed: Feed, settings: Settings, epochs: Epochs) -> State:
             own = list(map(epochs.current.batches.generator_at_end, own))
         body |= {"generators": [generators.pack_state(generator.get_state()) for generator in own]}
         body |= feed.save(settings)
-    body = body | {"seed": settings.seed} | feed.identity(settings)._asdict()
+    body = (
+        body
+        | {"seed": settings.seed, "seed_fixes_order": settings.order_seed is not None}
+        | feed.identity(settings)._asdict()
+    )
     return {"version": STATE_VERSION, "epoch": epochs.number, _entry_name(feed, settings): _packed(body)}
 
 
@@ -59,8 +63,8 @@ def _is_json(value: object) -> bool:
     return math.isfinite(value) if type(value) is float else value is None or type(value) in (bool, int, str)
 
 
-def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epochs, int | None]:
-    """The epochs to go on with, and the seed of the loader that saved the state."""
+def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epochs, int | None, bool]:
+    """The epochs to go on with, the seed of the loader that saved the state, and whether that fixed its order."""
     feed.forget()
     body = _unpacked(state, feed, settings)
     _check_agreement(Identity(body["data"], body["sampler"], body["ranks"]), feed.identity_for(settings, body))
@@ -68,7 +72,7 @@ def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epoc
     for generator, saved in zip(own_generators(settings), body["generators"], strict=False):
         generator.set_state(generators.unpack_state(saved))
     feed.load(settings, body)
-    return Epochs.load(body, feed.holders(settings)), body["seed"]
+    return Epochs.load(body, feed.holders(settings)), body["seed"], body["seed_fixes_order"]
 
 
 def _unpacked(state: Mapping[str, Any], feed: Feed, settings: Settings) -> State:
@@ -88,7 +92,7 @@ def _unpacked(state: Mapping[str, Any], feed: Feed, settings: Settings) -> State
 def _from_version_1(old: State, has_foreign_holders: bool) -> State:
     """Version 1 kept each kind of dataset's cursor in fields of the pass, and moved the holders' own epochs on."""
     snapshots = [{"dataset": state} for state in old["carried"]["datasets"] if state is not None]
-    body = old | {"reshuffles": [0] * len(old["epochs"]), "global_generators": None}
+    body = old | {"reshuffles": [0] * len(old["epochs"]), "global_generators": None, "seed_fixes_order": True}
     body["carried"] = {"sampler": old["carried"]["sampler"], "snapshots": snapshots}
     if old["ending"] is not None:
         body["ending"] = old["ending"] | {"ends_with_loop": has_foreign_holders}

@@ -72,17 +72,16 @@ class IndexedBatches(Batches):
         self._deferred: Exception | None = None
         self.start = Position(self._asked, self._asked_samples, _Cursor(None, self._skipped, self._copies))
         self._idle_at: Position | None = self.start  # Where the user's objects stand, unless they are at work.
-        self.knows_its_end, self.opens_late = self._order.fixed, settings.num_workers == 0
-        if settings.num_workers:  # Without workers, torch asks its sampler only at the first batch.
+        self.knows_its_end, self._live = self._order.fixed, settings.num_workers == 0
+        # Without workers, torch's `BatchSampler` and its random samplers draw their order only for the first batch.
+        self.opens_late = self._live and (settings.batched or not self._sampling.distributed)
+        if not self.opens_late:
             self._open()
 
     def _make_order(self, run: Pass, placement: Placement) -> Order:
         settings, saved = self._settings, run.saved and run.saved["order"]
-        known = self._sampling.draw is not None
-        # The user may have seeded the global generators so that the ranks agree. Only a given seed= overrules that.
-        seed = settings.given_seed if settings.like_torchdata and not known else settings.seed
-        seed = None if seed is None else run.seed_for(seed, "order")
-        if known:
+        seed = None if settings.order_seed is None else run.seed_for(settings.order_seed, "order")
+        if self._sampling.draw is not None:
             return DrawnOrder(self._sampling, seed, saved)
         ahead = bool(settings.ahead) or placement.place != "inline"
         return IteratedOrder(self._sampling, seed, saved, ahead, run.carried.get("sampler"))
@@ -156,7 +155,7 @@ class IndexedBatches(Batches):
 
     def next(self) -> tuple[Any, Position] | None:
         self._idle_at = None
-        if self.opens_late:
+        if self._live:
             self._follow_changes()
         while True:
             steps, prefetcher = self._steps or self._open(), self._workers.prefetcher

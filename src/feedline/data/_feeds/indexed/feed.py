@@ -80,7 +80,7 @@ class IndexedFeed(Feed):
         holds = bool(placement.user_code and HeldState(self.dataset, settings.collate_fn))
         promises = {
             "each sample once": _once(sampling),
-            "torch's order": "yes" if settings.seed is None else f"no: seed={settings.seed} fixes the order",
+            "torch's order": "yes" if settings.order_seed is None else f"no: seed={settings.seed} fixes the order",
             "same for any worker count": same_for_any_worker_count(placement, holds),
             "exact resume": _resume(sampling, settings, placement, holds and not has_hooks(self.dataset)),
             "resume on other ranks": "yes" if sampling.elastic else "no: that needs a DistributedSampler",
@@ -109,6 +109,6 @@ def _resume(sampling: Sampling, settings: Settings, placement: Placement, holds_
         verdict += f", through {name}.state_dict"
     elif sampling.draw is None:
         verdict += f", by replaying {name}'s indices, which is checked"
-    if settings.seed is None:
+    if settings.order_seed is None:
         verdict += "; later epochs follow torch's generator, unless there is a seed="
     return verdict

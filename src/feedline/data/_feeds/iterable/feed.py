@@ -27,6 +27,8 @@ from feedline.data._loader.workers import Workers
 
 
 class IterableFeed(Feed):
+    seeds_batches = False
+
     def __init__(self, dataset: Any, resources: Resources) -> None:
         super().__init__(dataset, resources)
         self._name = type(unwrap_pipe(dataset)).__name__
@@ -42,9 +44,6 @@ class IterableFeed(Feed):
             not only_seeds(settings.worker_init_fn) or may_ask_the_process(self.dataset)
         )
 
-    def uses_seed(self, settings: Settings) -> bool:
-        return settings.num_workers > 0 or isinstance(self.dataset, IterDataPipe)
-
     def hooks_need_a_pass(self, settings: Settings) -> bool:
         return has_hooks(self.dataset) and self._placement(settings).place != "processes"
 
@@ -53,7 +52,7 @@ class IterableFeed(Feed):
         is_pipe, first = isinstance(self.dataset, IterDataPipe), run.worker_seed is None
         if is_pipe:
             self.draw_pipe_seed(settings, run, shared=True)
-        seed = run.draw_base_seed(settings, settings.seed if self.uses_seed(settings) else None)
+        seed = run.draw_base_seed(settings, settings.seed if settings.num_workers or is_pipe else None)
         if is_pipe and first and settings.num_workers and settings.seed is None and run.saved is None:
             draw_seed(settings.generator)  # As its workers start, torch draws a pipe seed that it never uses.
         return seed

@@ -59,7 +59,7 @@ class CopyFetcher:
 
     setup: WorkerSetup
     collate_fn: Callable[[Any], Any]
-    batcher: Any  # The loader's `batch_sampler`, or None. As in torch, the size of each batch is read from it.
+    batcher: Any  # The loader's `batch_sampler`, or None.
     drop_last: bool
     snapshot_every: int
     ranks: tuple[int, int]
@@ -121,7 +121,7 @@ class CopyFetcher:
         )
 
     def open(self, opening: Opening) -> None:
-        self._iterator, self._opening, self._loaded = None, opening, False
+        self._iterator, self._opening, self._loaded, self._size = None, opening, False, 0
         # A new worker has been seeded already, and its worker_init_fn may have seeded it again.
         if self.setup.place == "processes" and not (self._fresh and opening.base_seed == self.setup.seed):
             seed_as_torch_does(opening.base_seed, self._worker)
@@ -218,8 +218,14 @@ class CopyFetcher:
         with self._library.seeded(self._opening.key, self._worker, self.at.batches):
             return self._next_batch()
 
+    def _next_size(self) -> int:
+        """Unless it drops the last batch, torch's `BatchSampler` reads its size anew for each."""
+        if self.batcher is not None and not (self.drop_last and self._size):
+            self._size = self.batcher.batch_size
+        return self._size or 1
+
     def _next_batch(self) -> Any:
-        at, size = self.at, 1 if self.batcher is None else self.batcher.batch_size
+        at, size = self.at, self._next_size()
         if at.done:
             return None
         samples: list[Any] = []
