@@ -9,6 +9,8 @@ import signal
 import subprocess
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import script, through_json
@@ -209,6 +211,24 @@ def test_a_generator_may_wait_for_the_loop():
     assert answers.get_nowait() == 200
 
 
+def test_a_setting_that_the_loop_changes_reaches_the_batch_after_the_next():
+    settings, seen = {"scale": 1}, []
+    for step, batch in enumerate(DataLoader(numbers(1300).map(lambda row: {"id": settings["scale"]}), 4)):
+        seen.append(batch["id"][0].item())
+        settings["scale"] = 2 if step >= 260 else 1
+    assert seen.index(2) == 262
+
+
+def test_steps_that_share_state_see_each_row_in_turn_on_threads():
+    loader = DataLoader(
+        deduplicated_in_two_steps(numbers(200).map(lambda row: {"id": row["id"] // 4})),
+        8,
+        num_workers=2,
+        executor="threads",
+    )
+    assert cells(loader) == list(range(50))
+
+
 def test_an_error_comes_after_all_the_rows_before_it():
     def rows():
         yield from ({"id": n} for n in range(41))
@@ -303,7 +323,7 @@ def test_a_state_taken_while_a_batch_is_made_loses_no_row():
 
 
 def test_a_program_ends_in_silence_with_streams_half_read(tmp_path):
-    Dataset.from_dict({"id": range(5000)}).to_parquet(tmp_path / "a.parquet", batch_size=10)
+    pq.write_table(pa.table({"blob": [np.random.bytes(1000) for _ in range(5000)]}), tmp_path / "a.parquet", 100)
     code = """
         import concurrent.futures.thread, os, sys, threading
         from feedline import load_dataset

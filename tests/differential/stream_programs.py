@@ -7,6 +7,8 @@ The rows must be equal, and so must what the functions have noted. These differe
 - `take` reads no row beyond its last, where `datasets` reads one. So a function before it notes no more than there.
 - Two passes over one stream leave each other alone, so they are compared with passes over two streams.
 - Rows that a function has given the same list each get their own, so an edit of one is no edit of the other.
+- Each lap of `repeat` mixes anew.
+- Joined streams always get each other's columns. In `datasets`, a typed stream that is filtered does not.
 - `set_epoch` leaves a stream without a shuffle in its order.
 - In our loader, the batches are those that `datasets` gives without workers. A second pass shuffles and mixes anew.
 - A resume loses no row of a shuffle's buffer, so it is compared with the pass that was not interrupted.
@@ -165,8 +167,8 @@ def failing(_, stream, k, notes):
     return stream.map(check)
 
 
-def other(library, k, **more):
-    return library.IterableDataset.from_generator(lambda: (row_of(1000 + n) | more for n in range(3 * k + 1)))
+def other(library, k, *more):
+    return library.IterableDataset.from_generator(lambda: (row_of(1000 + n) | dict(more) for n in range(3 * k + 1)))
 
 
 def mix(library, stream, k, _):
@@ -214,7 +216,7 @@ STATEFUL = {
 }
 JOINS = {
     "concatenate": lambda m, d, k, n: m.concatenate_datasets([d, other(m, k)][:: k % 2 or -1]),
-    "concatenate wider": lambda m, d, k, n: m.concatenate_datasets([d, other(m, k, more=1)][:: k % 2 or -1]),
+    "concatenate wider": lambda m, d, k, n: m.concatenate_datasets([d, other(m, k, ("more", 1))][:: k % 2 or -1]),
     "repeat": lambda _, d, k, n: d.repeat(2),
 }
 OTHERS = {
@@ -354,21 +356,22 @@ class Way:
     without: frozenset = frozenset()
 
 
-_WHOLE_PASSES = frozenset({"failing"})
-_PURE = frozenset({*STATEFUL, "noting generator"})
+_FAILING = frozenset({"failing"})
+_FILTERS = frozenset({"filter", "filter batches", "filter by index"})
+_WITH_STATE = frozenset({*STATEFUL, "noting generator"})
 WAYS = {
     "whole": Way(whole, 5),
     "with breaks": Way(with_breaks, 3, keeps_order=True),
-    "nested": Way(nested, 1, keeps_order=True, without=_PURE),
+    "nested": Way(nested, 1, keeps_order=True, without=_WITH_STATE),
     "in batches": Way(in_batches, 1, keeps_order=True),
-    "as arrays": Way(as_arrays, 0.5, keeps_order=True, without=_WHOLE_PASSES | {"concatenate wider"}),
-    "epochs": Way(epochs, 1, divides=True, without=_WHOLE_PASSES | _PURE | {"mix"}),
+    "as arrays": Way(as_arrays, 0.5, keeps_order=True, without=_FAILING | {"concatenate wider"}),
+    "epochs": Way(epochs, 1, divides=True, without=_FAILING | _WITH_STATE | {"mix"}),
     "features": Way(features, 1, without=frozenset({*JOINS, "mix"})),
     "in the loader": Way(in_loader, 3),
     "in our workers": Way(functools.partial(in_loader, workers=2), 0.5),
-    "in torch's workers": Way(in_torchs_workers, 0.3, divides=True, without=_WHOLE_PASSES | {"mix"}),
-    "on ranks": Way(on_ranks, 3, divides=True, without=_WHOLE_PASSES | {"mix"}),
-    "resumed": Way(resumed, 3, without=_WHOLE_PASSES | _PURE),
+    "in torch's workers": Way(in_torchs_workers, 0.3, divides=True, without=_FAILING | {"mix"}),
+    "on ranks": Way(on_ranks, 3, divides=True, without=_FAILING | {"mix"}),
+    "resumed": Way(resumed, 3, without=_FAILING | _WITH_STATE),
 }
 
 
@@ -401,13 +404,15 @@ class Program:
         has_shards = len(self.spans) > 1 or self.has({"concatenate", "concatenate wider", "mix"})
         if name in way.without:
             return False
-        if name == "take" and self.has(_PURE) and self.way != "whole":
+        if name == "take" and self.has(_WITH_STATE) and self.way != "whole":
             return False
-        if name == "repeat" and self.has(_PURE) and self.has({"take"}):
+        if name == "repeat" and self.has(_WITH_STATE) and self.has({"take"}):
             return False
         if name == "failing" and self.has({"noting generator", "noting"}):
             return False
         if name == "edit in place" and self.has({"grow"}):
+            return False
+        if (name == "repeat" and self.has({"mix"})) or (name == "concatenate wider" and self.has(_FILTERS)):
             return False
         if name == "shuffle":
             return not (way.keeps_order or self.has({"failing", "mix"}) or (has_shards and self.has(minds_order)))
@@ -416,7 +421,7 @@ class Program:
         if name in ("concatenate", "concatenate wider", "mix"):
             # Rows that are all filtered out leave `datasets` no types to join.
             return not (
-                self.has(_PURE | {"failing", "retype", "skip", "grow"}) or (way.divides and self.has(minds_order))
+                self.has(_WITH_STATE | {"failing", "retype", "skip", "grow"}) or (way.divides and self.has(minds_order))
             )
         return True
 

@@ -52,7 +52,7 @@ class Demand:
     def __init__(self, later: Demand | None = None, bound: int | None = None, singly: bool = False) -> None:
         self.later, self.bound = later, bound
         self.singly: bool = singly if later is None else later.singly  # Each row passes all steps before the next.
-        self.reading: int | None = None  # The rows that the reader still lacks, while it is in a `read`.
+        self.reading: int | None = None  # The rows that the reader itself is sure to need, if it knows.
         self.skipping = 0
 
     @property
@@ -129,12 +129,15 @@ class Reader:
         """The chunk that `available` counts in."""
         return self._chunk
 
-    def available(self) -> int:
-        """The rows at hand, which takes the next chunk if there are none. 0 only at the end."""
+    def available(self, needed: int | None = None) -> int:
+        """The rows at hand, which takes the next chunk if there are none. 0 only at the end.
+
+        `needed` says how many are sure to be used, if that is not the demand of the later steps.
+        """
         while self._chunk is None or self._used == len(self._chunk):
             if self.failure is not None:
                 raise self.failure
-            self._demand.skipping = self._skip
+            self._demand.reading, self._demand.skipping = needed, self._skip
             following = next(self._chunks, None)
             if self._shifted:  # The count of rows to pass over no longer tells which were given.
                 self._skip = 0
@@ -153,8 +156,7 @@ class Reader:
         parts: list[Any] = []
         try:
             while count:
-                self._demand.reading = count
-                if not (size := min(self.available(), count)):
+                if not (size := min(self.available(count), count)):
                     break
                 parts.append(self._chunk.cut(self._used, self._used + size))
                 self._used, count = self._used + size, count - size
@@ -162,8 +164,6 @@ class Reader:
             if not (up_to_error and parts):
                 raise
             self.failure = error
-        finally:
-            self._demand.reading = None
         if len(parts) > 1:
             return parts[0].join(parts)
         return parts[0] if parts else None

@@ -25,7 +25,8 @@ _PEEKED_ROWS = 64
 class _AllColumns:
     """Gives rows the columns of all the streams that are joined, where only user code can tell what those are.
 
-    They are learnt from the first rows of each. That would disturb code that keeps state, so such a stream is left out.
+    They are learnt from the first rows of each. That would disturb code that keeps state, so the columns of such a
+    stream, like any that come late, are added once they have been seen.
     """
 
     plans: Sequence[Plan]
@@ -43,7 +44,8 @@ class _AllColumns:
         return names
 
     def __call__(self, piece: Piece) -> Piece:
-        return piece.with_columns(self._names | dict.fromkeys(piece.columns))
+        self._names.update(dict.fromkeys(piece.columns))
+        return piece.with_columns(self._names)
 
 
 @dataclass(frozen=True)

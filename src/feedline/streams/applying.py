@@ -144,6 +144,11 @@ class Apply(Local):
     def goes_by_place(self) -> bool:
         return self.function.sees_indices or (self.keeps_state and self.decides_rows)
 
+    @property
+    def _one_call(self) -> int | None:
+        """The rows of a call, if it may give any number of rows. Only one such call is ever sure to be needed."""
+        return None if self.rowwise or self.keeps_count else self.function.least_rows
+
     def describe(self) -> str:
         return self.function.name
 
@@ -177,7 +182,7 @@ class Apply(Local):
         key = key_of(self, context if context.free_key is None else dataclasses.replace(context, key=context.free_key))
         is_inline, index = context.run is run_inline, saved.first_row
         resumed = None if saved.position is None else saved
-        while (is_inline or (resumed and resumed.stop is not None)) and reader.available():
+        while (is_inline or (resumed and resumed.stop is not None)) and reader.available(self._one_call):
             index += yield from self._unit_here(reader, context, key, index, resumed)
             resumed = None
         for computed, (chunk, place) in context.run(self.work, self._jobs(reader, key, index)):
@@ -214,8 +219,8 @@ class Apply(Local):
         position, size = reader.position, self.function.unit(index, reader.at_hand)
         draws, least, done = self._draws(context, key, index), self.function.least_rows, 0
         stops = [] if resumed is None else [stop for stop in (resumed.start, resumed.stop or size) if stop]
-        while done < size and (at_hand := reader.available()):
-            wanted = context.wanted
+        while done < size and (at_hand := reader.available(self._one_call)):
+            wanted = context.wanted and (self._one_call or context.wanted)
             if stops:
                 stop = stops.pop(0)
             else:

@@ -36,7 +36,7 @@ from feedline.data._loader.workers import Workers, collate_batch
 from feedline.datasets.iterable import IterableDataset
 from feedline.datasets.iterable_base import Reached
 from feedline.datasets.stream_layouts import FIRST
-from feedline.datasets.stream_passes import PassStart, has_generator, keeps_state, shares_rows, shares_state
+from feedline.datasets.stream_passes import PassStart, has_generator, shares_rows, shares_state
 from feedline.execution.dispatch import Dispatcher
 from feedline.streams.dealing import Deal
 from feedline.streams.draws import user_seeds
@@ -213,11 +213,17 @@ class StreamFeed(Feed):
         return plan, runner
 
     def _context(self, settings: Settings, start: PassStart, runner: Runner, worker_seed: int) -> Context:
-        stream = self.dataset
-        bound = (settings.batch_size or 1) if runner is run_inline and keeps_state(stream.plan) else None
+        """Code that the loop may influence, through a setting or its state, runs only on the coming batch."""
+        stream, is_here = self.dataset, self._placement(settings).place != "processes"
+        effects = [step.effects for step in stream.plan.walk() if step.effects is not None]
+        follows_loop = is_here and any(each.changes or each.reads_settings for each in effects)
+        demand = Demand(
+            bound=(settings.batch_size or 1) if follows_loop else None, singly=is_here and shares_state(stream.plan)
+        )
         worker = WorkerInfo(id=0, num_workers=1, seed=worker_seed, dataset=stream) if settings.num_workers else None
-        demand = Demand(bound=bound, singly=runner is run_inline and shares_state(stream.plan))
-        return start.context(demand, run=runner, reads_away=settings.executor == "ray", worker=worker)
+        return start.context(
+            demand, run=run_inline if is_here else runner, reads_away=settings.executor == "ray", worker=worker
+        )
 
     def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
         stream, reading = self.dataset, self.dataset.reading
