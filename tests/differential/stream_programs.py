@@ -7,6 +7,7 @@ The rows must be equal, and so must what the functions have noted. These differe
 - `take` reads no row beyond its last, where `datasets` reads one. So a function before it notes no more than there.
 - Two passes over one stream leave each other alone, so they are compared with passes over two streams.
 - Rows that a function has given the same list each get their own, so an edit of one is no edit of the other.
+- A function gets all the rows of a batch before a later one does, so it may have seen some beyond that one's error.
 - Each lap of `repeat` mixes anew.
 - Joined streams always get each other's columns. In `datasets`, a typed stream that is filtered does not.
 - `set_epoch` leaves a stream without a shuffle in its order.
@@ -413,6 +414,10 @@ class Program:
         if name == "edit in place" and self.has({"grow"}):
             return False
         if (name == "repeat" and self.has({"mix"})) or (name == "concatenate wider" and self.has(_FILTERS)):
+            return False
+        if name == "failing" and self.has(_WITH_STATE) and self.way != "whole":
+            return False
+        if name in ("concatenate", "mix") and self.has(_FILTERS) and self.has({"concatenate wider"}):
             return False
         if name == "shuffle":
             return not (way.keeps_order or self.has({"failing", "mix"}) or (has_shards and self.has(minds_order)))
