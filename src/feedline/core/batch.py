@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -17,7 +17,9 @@ Indices = NDArray[np.int64]
 _collation = Deferred("feedline.core.collate")
 
 
-class Batch(ABC):
+class Batch:
+    """It is no `ABC`, since `isinstance` is asked of every batch, and is many times slower for one."""
+
     __slots__ = ()
 
     @abstractmethod
@@ -115,6 +117,8 @@ class Record(Batch):
             return super().collate()  # It fails too, but can name the field.
         if self.names is not None:
             return dict(zip(self.names, fields, strict=True))
+        if Rows not in map(type, self.fields):
+            return fields
         # Strings collate to the sequence that holds them, which for a field of a tuple is a tuple.
         unchanged = [field is getattr(part, "samples", None) for field, part in zip(fields, self.fields, strict=True)]
         return [tuple(field) if same else field for field, same in zip(fields, unchanged, strict=True)]

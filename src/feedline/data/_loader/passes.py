@@ -15,8 +15,9 @@ from feedline.data._loader.settings import Settings
 State = dict[str, Any]
 
 
-class Position(NamedTuple):
-    """Where a pass is after some batch. It never changes, so a signal handler cannot find it half written."""
+@dataclass(slots=True, eq=False)
+class Position:
+    """Where a pass is after some batch. It is replaced and never edited, so a signal handler finds it whole."""
 
     batches: int
     samples: int

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,7 +21,7 @@ from feedline.data._loader.passes import Batches, Pass, Position, State
 from feedline.data._loader.placement import Placement, needed_init_fn
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
-from feedline.execution.executor import Outcome, WorkerDiedError
+from feedline.execution.executor import WorkerDiedError
 from feedline.execution.prefetch import RETRIES, Prefetcher
 
 _ALWAYS_SKIPPABLE = 5  # So that one bad file does not end a trial run on a handful.
@@ -29,7 +29,8 @@ _DEVICE_BYTES = 1 << 30  # For batches that wait in the memory of a device.
 _NEVER = 1 << 62
 
 
-class _Cursor(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Cursor:
     order: Any
     skipped: int
     copies: tuple[CopyState | None, ...]  # One for each worker.
@@ -68,7 +69,8 @@ class IndexedBatches(Batches):
         self._fetcher = self._make_fetcher(source, placement)
         self._key = feed.random_key(settings, run)
         self._steps: Iterator[Step] | None = None
-        self._asked, self._asked_samples, self._skipped = *run.position[:2], saved.get("skipped", 0)
+        self._asked, self._asked_samples = run.position.batches, run.position.samples
+        self._skipped = saved.get("skipped", 0)
         self._deferred: Exception | None = None
         self.start = Position(self._asked, self._asked_samples, _Cursor(None, self._skipped, self._copies))
         self._idle_at: Position | None = self.start  # Where the user's objects stand, unless they are at work.
@@ -143,9 +145,9 @@ class IndexedBatches(Batches):
             worker = self._asked % len(self._copies)
             prefetcher.put(worker, *self._job(worker, step))
 
-    def _follow_changes(self) -> None:
+    def _follow(self, planned: tuple[Indexed, Placement]) -> None:
         """Without workers, torch reads the dataset anew for each batch, so what the loop changes shows at once."""
-        if (planned := self._plan(self._settings, False)) is self._planned or self._fetcher.setup.place != "inline":
+        if self._fetcher.setup.place != "inline":
             return
         self._planned, self._fetcher = planned, self._make_fetcher(*planned)
         if (before := self._workers.prefetcher) is not None:
@@ -155,8 +157,8 @@ class IndexedBatches(Batches):
 
     def next(self) -> tuple[Any, Position] | None:
         self._idle_at = None
-        if self._live:
-            self._follow_changes()
+        if self._live and (planned := self._plan(self._settings, False)) is not self._planned:
+            self._follow(planned)
         while True:
             steps, prefetcher = self._steps or self._open(), self._workers.prefetcher
             if prefetcher is None and (step := next(steps, None)) is not None:
@@ -164,7 +166,10 @@ class IndexedBatches(Batches):
                 batch, error, report = self._fetcher.fetch_inline(job)
                 self._workers.tally.waited += perf_counter() - began
             elif prefetcher is not None and prefetcher.waiting:
-                worker, reached, (batch, error, report) = self._receive(prefetcher)
+                worker, job, reached, (batch, error, report) = self._workers.get(prefetcher)
+                if report is None and isinstance(error, WorkerDiedError):
+                    error = self._blame(prefetcher, job, error)
+                self._fill(prefetcher)
             else:
                 self._run_out()
                 return None
@@ -185,13 +190,6 @@ class IndexedBatches(Batches):
         last = last and not (prefetcher and prefetcher.waiting)
         self._idle_at = Position(batches, samples, _Cursor(cursor, self._skipped, self._copies), last)
         return batch, self._idle_at
-
-    def _receive(self, prefetcher: Prefetcher) -> tuple[int, Any, Outcome]:
-        worker, job, reached, outcome = self._workers.get(prefetcher)
-        if isinstance(outcome.error, WorkerDiedError) and outcome.report is None:
-            outcome = Outcome(error=self._blame(prefetcher, job, outcome.error))
-        self._fill(prefetcher)
-        return worker, reached, outcome
 
     def _run_out(self) -> None:
         if self._deferred is not None:
@@ -256,7 +254,7 @@ class IndexedBatches(Batches):
         return [None if copy is None else {"dataset": copy.hooks} for copy in copies]
 
     def save(self, position: Position) -> State:
-        order, skipped, copies = position.cursor
+        order, skipped, copies = position.cursor.order, position.cursor.skipped, position.cursor.copies
         idle = position is self._idle_at
         if idle and self._steps is None and has_hooks(self._sampling.sampler):
             self._open()  # As in torchdata, its hook is asked only after its `__iter__`.

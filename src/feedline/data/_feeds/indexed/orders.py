@@ -77,15 +77,15 @@ class DrawnOrder:
 
     def _steps(self, order: Any, first: int, longest: int, world: int, as_lists: bool) -> Iterator[Step]:
         sampling, done = self._sampling, 0
-        least = sampling.next_size() if sampling.drop_last else 1
-        is_range, left = isinstance(order, range), len(order) - first
+        batched, size, resizes = sampling.batched, sampling.next_size(), sampling.resizes
+        least, left = size if sampling.drop_last else 1, len(order) - first
         while left - done >= least:
-            size = sampling.next_size()
+            size = sampling.batcher.batch_size if resizes else size
             indices = order[first + done : first + done + size]
             done += size
-            if not sampling.batched:
+            if not batched:
                 job: Any = int(indices[0])
-            elif is_range:
+            elif type(indices) is range:
                 job = list(indices) if as_lists else np.arange(indices.start, indices.stop)
             else:
                 job = indices.tolist() if as_lists else indices

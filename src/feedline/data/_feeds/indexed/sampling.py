@@ -102,9 +102,13 @@ class Sampling:
             return cls(batches.sampler, batches.batch_size, batches.drop_last, True, batches)
         return cls(settings.sampler if batches is None else batches, None, False, batches is not None)
 
+    @property
+    def resizes(self) -> bool:
+        """Unless it drops the last batch, torch's `BatchSampler` reads its size anew for each."""
+        return self.batcher is not None and not self.drop_last
+
     def next_size(self) -> int:
-        """The size of the coming batch. Unless it drops the last one, torch's `BatchSampler` reads that each time."""
-        return (self.batch_size or 1) if self.batcher is None or self.drop_last else self.batcher.batch_size
+        return self.batcher.batch_size if self.resizes else self.batch_size or 1
 
     @property
     def draw(self) -> Draw | None:

@@ -86,7 +86,7 @@ class IterableFeed(Feed):
         opening = Opening(run.base_seed, self.random_key(settings, run), run.pipe_seed, cursor.copies[0], False, False)
         if placement.place == "inline":
             return InlineBatches(fetcher, opening, run, self._draws, workers.tally)
-        start = run.position._replace(cursor=cursor)
+        start = dataclasses.replace(run.position, cursor=cursor)
         self._latest = WorkerBatches(fetcher, opening, start, count, workers, settings.persistent_workers)
         return self._latest
 
