@@ -33,6 +33,7 @@ from feedline.datapipes._stage import Stage, batched, mapping, piecewise, then
 from feedline.datapipes._steps import Pinned, Regroup, has_mark
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.running import counting_for
+from feedline.streams.dealing import Deal
 from feedline.streams.plan import Plan
 
 _WHOLE_PASS = "pass"  # Under this name all the iterators of a pass borrow the generators together.
@@ -158,7 +159,10 @@ class PipeFeed(Feed):
         return [step.store for step in self._latest_plan(settings).walk() if isinstance(step, Cached)]
 
     def split(self, settings: Settings) -> tuple[int, int] | None:
-        return joined_ranks() if joined_ranks()[1] > 1 and has_mark(self._latest_plan(settings)) else None
+        if joined_ranks()[1] == 1 or not has_mark(plan := self._latest_plan(settings)):
+            return None
+        dealt = ((step.dealing.rank, step.dealing.world) for step in plan.walk() if isinstance(step, Deal))
+        return next(dealt, joined_ranks())
 
     def length(self, stock_length: Callable[[], int]) -> int:
         token = counting_for.set(joined_ranks())

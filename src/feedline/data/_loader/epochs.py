@@ -7,6 +7,7 @@ number belongs to the user. A loader sets it only when it is told to, or when it
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -71,6 +72,32 @@ class Epochs:
         self._epoch = Epoch(number, chosen=True)
         for holder in holders:
             holder.set_epoch(number)
+
+    def go_to(self, number: int, attempt: int, carried: State | None = None) -> None:
+        """For a framework that decides where epochs end. The next pass is a new one, even after a state was loaded."""
+        if (loaded := self.loaded) is not None:
+            place = {"epoch": number, "attempt": attempt, "pass": None, "ending": None}
+            self._loaded = loaded | place | {"carried": carried or loaded["carried"]}
+        self._epoch = Epoch(number, attempt)
+
+    @property
+    def next_attempt(self) -> int:
+        """The attempt of the next pass, if that is a new one."""
+        if self.loaded is not None and self.loaded["pass"] and not self._epoch.chosen:
+            return self.loaded["attempt"] + 1
+        return 0 if self._has_ended else self._epoch.free_attempt
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the user has asked for an epoch that no pass has begun yet."""
+        return self._epoch.chosen and (self.current is None or self.current.epoch is not self._epoch)
+
+    def frozen_at(self, run: Pass) -> Epochs:
+        """A copy that stays where this pass is now, whatever is delivered later."""
+        epochs, delivered = copy.copy(self), copy.copy(run.delivered)
+        epochs._epoch = dataclasses.replace(run.epoch, free_attempt=run.attempt + 1)
+        epochs.current = dataclasses.replace(run, epoch=epochs._epoch, delivered=delivered)
+        return epochs
 
     def notes(self, holders: Sequence[Holder], finishing: bool = False) -> list[EpochNote]:
         """The holders as the next pass is to find them. Loaders that share one each count their own reshuffles.
