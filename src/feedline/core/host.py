@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from feedline.core.deferred import has_torch, torch
+from feedline.core.deferred import Deferred, has_torch, torch
 
 # By cgroup version: the folder, the limit, the usage, and the line that counts droppable file pages.
 _CGROUPS = {
@@ -18,6 +19,7 @@ _CGROUPS = {
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_second_split = Deferred("feedline.integrations._second_split")
 
 
 def _in_process_group() -> bool:
@@ -47,13 +49,9 @@ def callers(*modules: str) -> list[Any]:
 
 
 def refuse_second_split(what: str) -> None:
-    """accelerate's own `prepare` divides any iterable among the ranks, and would lose most of one that is divided."""
-    dividers = ("DataLoaderDispatcher", "IterableDatasetShard")
-    if rank_and_world_size()[1] > 1 and any(type(host).__name__ in dividers for host in callers("accelerate.")):
-        raise RuntimeError(
-            f"{what} divides the data among the ranks, and accelerate would divide it again. Leave that out, or use "
-            "feedline.integrations.accelerate.prepare or feedline.integrations.transformers.Trainer."
-        )
+    """Raise if accelerate is about to divide data that `what` has divided among the ranks already."""
+    if "accelerate" in sys.modules and rank_and_world_size()[1] > 1:
+        _second_split.refuse(what)
 
 
 def cores_here() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import operator
@@ -23,7 +22,7 @@ from feedline.data._loader import state
 from feedline.data._loader.epochs import Epochs, Holder, note_of
 from feedline.data._loader.explain import explain, slow_paths
 from feedline.data._loader.feed import Feed
-from feedline.data._loader.hosts import under_lightning
+from feedline.data._loader.hosts import RECORD, Host, hosted
 from feedline.data._loader.iterator import LoaderIterator
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
@@ -84,7 +83,8 @@ class DataLoader(stock.DataLoader[T]):
     _borrowed_seed: int | None = None  # A `seed` that the user did not give: it was drawn, or came with a state.
     _seed_fixes_order = True  # Whether such a seed decides the order too.
     _early: LoaderIterator[Any] | None = None  # The first pass, if a state was asked for before it.
-    _state_behind: dict[str, Any] | None = None  # The state before a batch that a framework has only read ahead.
+    _host: Host | None = None  # The framework that runs it, which knows how many batches it has trained on.
+    _host_record: dict[str, Any] | None = None  # What such a framework had noted in the state that was loaded.
 
     def __init__(
         self,
@@ -187,15 +187,15 @@ class DataLoader(stock.DataLoader[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, with no cache and no workers."""
-        running = ("_resources", "_kept_feed", "_early", "_state_behind")
+        running = ("_resources", "_kept_feed", "_early", "_host")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         return kept | {"_epochs": self._epochs.at_rest(self._holders())}
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return under_lightning(self, self._get_iterator) or self._get_iterator()
+        return hosted(self) or self._get_iterator()
 
     def _get_iterator(self) -> LoaderIterator[Any]:  # type: ignore[override]
-        early, self._early, self._state_behind = self._early, None, None
+        early, self._early = self._early, None
         if early is not None and early.opened_with == list(map(note_of, self._holders())):
             return early
         # torch checks these only here, since the attributes may be set after construction.
@@ -250,7 +250,7 @@ class DataLoader(stock.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""
-        return copy.deepcopy(self._state_behind) or self._state()
+        return self._state() if self._host is None else self._host.state(self)
 
     def _state(self) -> dict[str, Any]:
         feed, settings, epochs = self._feed, self._settings(), self._epochs
@@ -262,7 +262,7 @@ class DataLoader(stock.DataLoader[T]):
         """Make the next `iter` go on from a state, which may come from any number of workers."""
         if not state_dict:
             return
-        self._early = self._state_behind = None
+        self._early, self._host, self._host_record = None, None, state_dict.get(RECORD)
         settings = self._settings()
         self._epochs, seed, fixes_order = state.load(state_dict, self._feed, settings)
         if seed is not None:

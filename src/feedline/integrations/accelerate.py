@@ -12,26 +12,37 @@ from typing import Any
 
 import torch
 import torch.utils.data as stock
-from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
-from accelerate.utils import broadcast_object_list
+from accelerate import Accelerator, data_loader
+from accelerate.utils import gather_object, synchronize_rng_states
 
-from feedline.core.keys import draw_seed
+from feedline.core.generators import pack_state, unpack_state
+from feedline.core.host import rank_and_world_size
+from feedline.core.keys import derive, draw_seed
 from feedline.core.reshuffled import Reshuffled
-from feedline.core.torch_private import unwrap_pipe
-from feedline.data import DataLoader, DistributedSampler
-from feedline.data._feeds import is_pipe, is_stream
-from feedline.data._feeds.indexed.sampling import Sampling, iterates_as
-from feedline.data._loader.hosts import hosted
-from feedline.data.distributed import DealtSampler
+from feedline.data import DataLoader
+from feedline.data._feeds import is_stream
+from feedline.data._loader.epochs import note_of
+from feedline.data._loader.feed import own_generators
+from feedline.data._loader.hosts import Bookmark, bookmark
+from feedline.data._loader.iterator import LoaderIterator
+from feedline.data._loader.passes import State
+from feedline.integrations._callers import is_called_by
+from feedline.integrations._dealing import agreed, deal_items, deal_samples, dealing_for, is_divided, synchronizes
+from feedline.integrations._dealt_iterable import DealtIterable
 from feedline.streams.dealing import Dealing
 
+__all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
+
 log = logging.getLogger("feedline")
-_numbers: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+_numbers: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
 _SAMPLING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 
 
 class PreparedLoader(DataLoader[Any]):
-    """Tells accelerate of an epoch's last batch, for gradient accumulation and `gather_for_metrics`."""
+    """Tells accelerate of an epoch's last batch, for gradient accumulation and `gather_for_metrics`.
+
+    Its epoch always ends with its last batch, since it reads ahead where it must to know that.
+    """
 
     _is_accelerate_prepared = True
     end_of_dataloader = False
@@ -39,30 +50,96 @@ class PreparedLoader(DataLoader[Any]):
     dealing: Dealing
     total_batch_size: int | None
     skip_batches = 0
+    rng_types: tuple[str, ...] = ()  # The global generators that the user has asked accelerate to synchronise.
+    synchronizes = False  # Whether the processes agree on each pass as it begins.
+    _behind: Bookmark | None = None  # The state before a batch that has only been read ahead.
+    deals_anew = False  # Whether a finished pass moves the epoch of a sampler or stream of ours, or only reshuffles it.
+    _is_old_run = False  # Runs that the first release began always deal anew.
+
+    @property
+    def dataset(self) -> Any:
+        if is_called_by(data_loader.skip_first_batches):
+            raise TypeError(
+                "accelerate's skip_first_batches would replace this loader by a stock one, which has another order. "
+                "Leave it out, since load_state restores this loader's position, or use "
+                "feedline.integrations.accelerate.skip_first_batches."
+            )
+        return vars(self)["dataset"]
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        vars(self)["dataset"] = dataset
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running or comes next. A resumed loop over epochs starts from it."""
+        return self._epochs.coming
 
     @property
     def total_dataset_length(self) -> int:
-        return len(self.dataset)  # type: ignore[arg-type]
+        return len(self.dataset.dataset if isinstance(self.dataset, DealtIterable) else self.dataset)
 
     @property
     def remainder(self) -> int:
         """The samples in the last step of all ranks that are not padding. 0 or -1 if there is none."""
-        return self.dealing.remainder
+        return (self.dataset if isinstance(self.dataset, DealtIterable) else self.dealing).remainder
 
     def get_sampler(self) -> Any:
         return self.sampler
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_behind": None}
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._epochs.loaded is None or self._epochs.loaded["pass"] is None:
-            for holder in self._holders():  # As accelerate does. Ours move on by themselves.
-                if not isinstance(holder, Reshuffled):
-                    holder.set_epoch(self._epochs.coming)
+        self._place_pass()
         self.end_of_dataloader, skipped, self.skip_batches = False, self.skip_batches, 0
         self.gradient_state._add_dataloader(self)
         try:
             yield from itertools.islice(self._batches(), skipped, None)
         finally:
             self.gradient_state._remove_dataloader(self)
+
+    @property
+    def _saved_pass(self) -> State | None:
+        """The pass of a loaded state, until that has gone on."""
+        return self._epochs.loaded and self._epochs.loaded["pass"]
+
+    def _place_pass(self) -> None:
+        epochs, self._behind = self._epochs, None
+        if self.rng_types:
+            synchronize_rng_states(list(self.rng_types))
+        if epochs.loaded is not None and self._saved_pass is None and not epochs.is_chosen:
+            epochs.go_to(epochs.coming, epochs.next_attempt)
+        holders = self._holders()
+        moved = [(note.epoch or 0) + note.reshuffles for note in epochs.notes(holders)]
+        if self.synchronizes:
+            moved = self._agree_on_pass(moved)
+        moves = (self.deals_anew or self._is_old_run) and self._saved_pass is None
+        for holder, number in zip(holders, moved, strict=True):
+            if not isinstance(holder, Reshuffled):
+                holder.set_epoch(epochs.coming)  # As accelerate does.
+            elif moves and number != note_of(holder).epoch:
+                holder.set_epoch(number)
+        if isinstance(self.dataset, DealtIterable):
+            saved = self._saved_pass if self._saved_pass and self._saved_pass["epoch"] == epochs.coming else None
+            attempt = epochs.loaded["attempt"] if saved and epochs.loaded else epochs.next_attempt
+            is_old = saved and saved["keyed_by_rank"]
+            self.dataset.begin_pass(None if is_old else derive(self.seed or 0, epochs.coming, attempt))
+
+    def _agree_on_pass(self, moved: list[int]) -> list[int]:
+        """A process may have left the last pass early, or have drawn from the sampler's generator alone.
+
+        All take the pass of the one that is furthest, and the generators of process 0. Returns the holders' epochs.
+        """
+        epochs, own = self._epochs, own_generators(self._settings())
+        place = epochs.coming, epochs.next_attempt, bool(self._saved_pass)
+        gathered = gather_object([(place, moved, [pack_state(each.get_state()) for each in own])])
+        places, all_moved, states = zip(*gathered, strict=True)
+        if len(set(places)) > 1:
+            epochs.go_to(*max(places)[:2])
+        for generator, state in zip(own, states[0], strict=True):
+            generator.set_state(unpack_state(state))
+        return max(all_moved)
 
     def _batches(self) -> Iterator[Any]:
         batches = self._get_iterator()
@@ -71,123 +148,127 @@ class PreparedLoader(DataLoader[Any]):
                 self.end_of_dataloader = batches.finished
                 yield batch
             return
-        ahead = hosted(self, batches, reads_ahead=True)
+        ahead = self._read_ahead(batches)
         for batch, following in itertools.pairwise(itertools.chain(ahead, [ahead])):
             self.end_of_dataloader = following is ahead
             yield batch
 
-    def save(self, folder: str | Path, name: str) -> None:
-        rank, world = self.ranks
+    def _read_ahead(self, batches: LoaderIterator[Any]) -> Iterator[Any]:
+        """The state stays one batch behind, until the end has been seen."""
+        for number in itertools.count():
+            before = bookmark(self, batches._pass, at_once=True)
+            batch = next(batches, batches)
+            if number == 0 and isinstance(self.dataset, DealtIterable) and self.dataset.draws_alike:
+                self._check_same_samples(self.dataset)
+            self._behind = None if batch is batches else before
+            if batch is batches:
+                return
+            yield batch
+
+    def _check_same_samples(self, dealt: DealtIterable) -> None:
+        if len(set(gather_object([dealt.first_sample]))) > 1:
+            raise RuntimeError(
+                f"{type(dealt.dataset).__name__} begins with another sample in each process, so dealing out its "
+                "batches would repeat some samples and lose others. Give its generator one seed in all processes, or "
+                "use accelerate's own prepare, where only process 0 reads. If the processes do read the samples in "
+                "one order, say so with dispatch_batches=False."
+            )
+
+    def bookmark(self) -> Bookmark:
+        """What gives the state of this moment, after more batches have been taken."""
+        run = self._epochs.current
+        return self._behind or bookmark(self, None if run is None or run.finished or self._epochs.is_chosen else run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() if self._behind is None or self._epochs.is_chosen else self._behind()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        is_old = state_dict.get("version") == 1
+        super().load_state_dict(self._renewed(state_dict) if is_old else state_dict)
+        self._behind, self._is_old_run = None, is_old
+
+    def _renewed(self, old: State) -> State:
+        """The first release named a state after the process and not its share, and used accelerate's wrapper."""
+        identity, state = self._feed.identity(self._settings()), dict(old)
+        if old["ranks"] == list(rank_and_world_size()):
+            state["ranks"] = identity.ranks
+        if isinstance(self.dataset, DealtIterable):
+            state |= {"data": identity.data, "epochs": old["epochs"] or [old["epoch"]]}
+            state["pass"] = old["pass"] and old["pass"] | {"epochs": state["epochs"]}
+        return state
+
+    def save(self, folder: str | Path, name: str, state: State | None = None) -> None:
+        """Each process has its own file, also where several have one share of the data."""
+        process, processes = rank_and_world_size()
+        # While another loader's loop runs, a pass that was left, such as a short evaluation, is not to go on.
+        running = [loader for loader in self.gradient_state.dataloader_references if loader is not None]
+        is_left = bool(running) and not any(loader is self for loader in running) and self._epochs.loaded is None
+        saved = {"world": processes, "state": state or self.state_dict(), "old": self._is_old_run, "left": is_left}
         Path(folder).mkdir(parents=True, exist_ok=True)
-        torch.save({"world": world, "state": self.state_dict()}, Path(folder, f"{name}_{rank}.bin"))
+        torch.save(saved, Path(folder, f"{name}_{process}.bin"))
 
     def load(self, folder: str | Path, name: str) -> bool:
-        """This rank's state. After a change in the number of ranks that of rank 0, which serves if it is elastic."""
-        rank, world = self.ranks
-        paths = [path for number in (rank, 0) if (path := Path(folder, f"{name}_{number}.bin")).exists()]
+        """This process's state. After a change in their number that of process 0, which serves if it is elastic."""
+        process, processes = rank_and_world_size()
+        paths = [path for number in (process, 0) if (path := Path(folder, f"{name}_{number}.bin")).exists()]
         if not paths:
             log.warning("%s holds no state of this loader.", folder)
             return False
         saved = torch.load(paths[0], weights_only=True)
-        self.load_state_dict((saved if saved["world"] == world else torch.load(paths[-1], weights_only=True))["state"])
+        if saved["world"] != processes:
+            saved = torch.load(paths[-1], weights_only=True)
+        self.load_state_dict(saved["state"])
+        self._is_old_run |= saved.get("old", False)
+        if saved.get("left"):
+            self._epochs.go_to(self._epochs.coming, self._epochs.next_attempt)
         return True
 
 
-def _dealing(accelerator: Any, loader: Any) -> Dealing:
-    """accelerate works out the data-parallel rank, from any device mesh, for a loader that is then dropped."""
-    probe = accelerator.prepare_data_loader(stock.DataLoader(range(1), accelerator.num_processes))  # type: ignore[arg-type]
-    accelerator._dataloaders.remove(probe)
-    rank = getattr(probe.batch_sampler, "process_index", 0)
-    world = getattr(probe.batch_sampler, "num_processes", 1)
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-    if accelerator.split_batches and size % world:
-        raise ValueError(f"With split_batches, the batch size {size} must be a multiple of the {world} processes.")
-    drop_last = getattr(loader.batch_sampler, "drop_last", loader.drop_last)
-    return Dealing(
-        rank, world, size // world if accelerator.split_batches else size, accelerator.even_batches, drop_last
-    )
-
-
-def _agreed(value: Any) -> Any:
-    return broadcast_object_list([value])[0]
-
-
-def _deal_samples(accelerator: Any, loader: Any, dealing: Dealing) -> dict[str, Any]:
-    sampling = Sampling.of(loader)
-    sampler = sampling.sampler
-    plain = iterates_as(loader.batch_sampler, stock.BatchSampler)
-    if sampling.distributed or hasattr(sampler, "dp_size") or (dealing.world == 1 and not plain):
-        return {"batch_sampler": loader.batch_sampler} if sampling.batched else {"sampler": sampler, "batch_size": None}
-    shuffles_all = isinstance(sampler, stock.RandomSampler) and not sampler.replacement
-    if accelerator.use_seedable_sampler and shuffles_all and len(sampler) == len(loader.dataset):
-        seed = accelerator.dataloader_config.data_seed
-        sampler = DistributedSampler(loader.dataset, 1, 0, seed=_agreed(torch.initial_seed() if seed is None else seed))
-    elif isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-        generator.set_state(_agreed(generator.get_state()))
-    if plain and sampling.draw is not None:
-        return {"sampler": DealtSampler(sampler, dealing), "batch_size": dealing.size, "drop_last": dealing.drop_last}
-    if not sampling.batched:
-        return {"sampler": _Singles(stock.BatchSampler(sampler, 1, False), dealing, False), "batch_size": None}
-    if getattr(loader.batch_sampler, "batch_size", None):
-        dealing.note(len(sampler) if plain and hasattr(sampler, "__len__") else len(loader.dataset))
-    return {"batch_sampler": _Batches(loader.batch_sampler, dealing, accelerator.split_batches)}
-
-
-class _Batches(BatchSamplerShard):
-    """For a sampler that we cannot draw at once."""
-
-    def __init__(self, batches: Any, dealing: Dealing, splits: bool) -> None:
-        super().__init__(batches, dealing.world, dealing.rank, splits, dealing.pads)
-        self.dealt_from = batches, getattr(batches, "sampler", None)
-
-
-class _Singles(_Batches):
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(super().__iter__())
-
-
-def _deal_items(dataset: Any, dealing: Dealing) -> Any:
-    if is_stream(dataset):
-        dataset.entropy = _agreed(dataset.entropy)
-        return dataset.dealt(dealing)
-    if is_pipe(dataset):
-        from feedline.datapipes.iter.running import dealt
-
-        return dealt(unwrap_pipe(dataset), dealing)
-    if hasattr(type(dataset), "__len__"):
-        dealing.note(len(dataset))
-    return IterableDatasetShard(dataset, dealing.size, dealing.drop_last, dealing.world, dealing.rank)
-
-
-def prepare_without_hooks(accelerator: Any, loader: stock.DataLoader[Any], kind: type = PreparedLoader) -> Any:
+def prepare_without_hooks(
+    accelerator: Accelerator, loader: stock.DataLoader[Any], kind: type[PreparedLoader] = PreparedLoader
+) -> PreparedLoader:
     if accelerator.dispatch_batches:
         raise ValueError("Each process runs its own feedline loader, so dispatch_batches=True is not supported.")
     names = inspect.signature(DataLoader).parameters.keys() - set(_SAMPLING)
     options = {name: vars(loader)[name] for name in names if name in vars(loader)}
-    dealing = _dealing(accelerator, loader)
+    dealing = dealing_for(accelerator, loader)
     options |= {name: getattr(loader, name) for name in ("dataset", "multiprocessing_context")}
     # All ranks must draw one order, and a checkpoint is then enough to repeat all later epochs.
-    options["seed"] = _agreed(draw_seed(loader.generator)) if options.get("seed") is None else _agreed(options["seed"])
+    given_seed = options.get("seed")
+    options["seed"] = agreed(draw_seed(loader.generator) if given_seed is None else given_seed)
     if accelerator.device_placement and options.get("device") is None:
         options["device"] = accelerator.device
-    if not isinstance(loader.dataset, stock.IterableDataset):
-        options |= _deal_samples(accelerator, loader, dealing)
-    else:
-        dealt = _deal_items(loader.dataset, dealing) if dealing.world > 1 else loader.dataset
-        options |= {"dataset": dealt, "batch_size": loader.batch_size and dealing.size, "drop_last": loader.drop_last}
-    prepared = kind(**options)
+    is_iterable = isinstance(loader.dataset, stock.IterableDataset)
+    prepared = kind(**options | (deal_items if is_iterable else deal_samples)(accelerator, loader, dealing))
     prepared.gradient_state, prepared.dealing = accelerator.gradient_state, dealing
     prepared.total_batch_size = dealing.size * dealing.world
+    prepared.rng_types = tuple(name for name in accelerator.rng_types if name != "generator")
+    # A stream's epoch also decides what its user code draws, so it moves as accelerate would move it.
+    prepared.deals_anew = accelerator.num_processes > 1 and is_stream(loader.dataset) and not is_divided(loader)
+    prepared.synchronizes = synchronizes(accelerator, loader, dealing)
     return prepared
 
 
-def prepare(accelerator: Any, loader: stock.DataLoader[Any]) -> PreparedLoader:
+def prepare(accelerator: Accelerator, loader: stock.DataLoader[Any]) -> PreparedLoader:
     """In place of `accelerator.prepare(loader)`. The result's state is saved by `save_state`, for every rank.
 
     >>> loader = prepare(accelerator, DataLoader(dataset, batch_size=32, shuffle=True))
     """
+    if isinstance(loader, PreparedLoader):
+        return loader
+    if getattr(loader, "_is_accelerate_prepared", False):
+        raise ValueError("accelerate has divided this loader already. Pass the one that you gave to its prepare.")
     prepared = accelerator.prepare_data_loader(prepare_without_hooks(accelerator, loader))
     name = f"feedline_{next(_numbers.setdefault(accelerator, itertools.count()))}"
     accelerator.register_save_state_pre_hook(lambda models, weights, folder: prepared.save(folder, name))
     accelerator.register_load_state_pre_hook(lambda models, folder: prepared.load(folder, name))
     return prepared
+
+
+def skip_first_batches(loader: PreparedLoader, num_batches: int = 0) -> PreparedLoader:
+    """In place of accelerate's. The loader's next pass begins at this batch, unless a loaded state says where it does.
+
+    It is only needed with a checkpoint that holds no state of the loader. The skipped batches are made and dropped.
+    """
+    loader.skip_batches = num_batches if loader._epochs.loaded is None else 0
+    return loader

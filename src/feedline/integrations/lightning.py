@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-# A trainer takes callbacks only from its own of the two packages.
-_PACKAGE = "pytorch_lightning" if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules else "lightning"
-_Callback: Any = importlib.import_module(_PACKAGE).Callback
+# A trainer takes callbacks only from its own of the two packages, and a program may have imported both.
+_PACKAGES = [name for name in ("lightning", "pytorch_lightning") if name in sys.modules] or ["lightning"]
+_Callback: Any = type("Callback", tuple(importlib.import_module(name).Callback for name in _PACKAGES), {})
 
 
 def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -22,6 +22,8 @@ class LoaderStates(_Callback):
 
     >>> Trainer(callbacks=[LoaderStates()])
     """
+
+    keeps_each_rank = True
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.world_size > 1 and (own := _loop_state(checkpoint).get("combined_loader")):

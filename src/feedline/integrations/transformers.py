@@ -3,25 +3,47 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import torch
 import torch.utils.data as stock
 import transformers
 from transformers.trainer_utils import has_length
 
 from feedline.data import DataLoader
+from feedline.data._loader.hosts import Bookmark
 from feedline.datasets import Dataset
-from feedline.integrations.accelerate import PreparedLoader, prepare_without_hooks
+from feedline.integrations.accelerate import PreparedLoader, prepare_without_hooks, skip_first_batches
 
 _NAME = "feedline"
 
 
 class _TrainerLoader(PreparedLoader):
+    _epochs_before = 0  # Without a length, `Trainer` counts its epochs from 0 again after a resume.
+
     def set_epoch(self, epoch: int) -> None:
-        """Without a length, `Trainer` counts epochs from 0 again after a resume, and our own count is the true one."""
-        if has_length(self):
-            super().set_epoch(epoch)
+        if self._epochs.loaded is not None and not has_length(self):
+            self._epochs_before = self.epoch - epoch
+            if self._saved_pass is not None:
+                return
+        super().set_epoch(self._epochs_before + epoch)
+
+
+class _AfterBlanks(stock.IterableDataset[Any]):
+    """A loader's batches, after some blanks for a `Trainer` to skip that cannot be told not to."""
+
+    def __init__(self, loader: PreparedLoader, blanks: int) -> None:
+        self._loader, self._blanks = loader, blanks
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(itertools.repeat(None, self._blanks), self._loader)
+
+    def in_stock_loader(self) -> stock.DataLoader[Any]:
+        """With a generator of its own, it draws nothing from torch's."""
+        return stock.DataLoader(self, None, collate_fn=lambda batch: batch, generator=torch.Generator())
 
 
 class TrainerMixin:
@@ -32,11 +54,11 @@ class TrainerMixin:
 
     loader_options: ClassVar[Mapping[str, Any]] = {}
     _train_loader: PreparedLoader | None = None
-    _resumed = False
+    _before_step: tuple[int, Bookmark] | None = None  # The steps so far, and the state before the next one's batches.
 
     def _needed(self: Any, dataset: Any, description: str) -> tuple[Any, Any]:
         """The dataset and the collator. Unused columns go before they are decoded, unless a transform may want them."""
-        theirs = any(kind.__module__ == "datasets.arrow_dataset" for kind in type(dataset).__mro__)
+        theirs = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
         if theirs or (isinstance(dataset, Dataset) and dataset.format["type"] != "custom"):
             return self._remove_unused_columns(dataset, description), self.data_collator
         return dataset, self._get_collator_with_removed_columns(self.data_collator, description)
@@ -63,27 +85,48 @@ class TrainerMixin:
             self.accelerator, DataLoader(dataset, collate_fn=collator, **options), _TrainerLoader
         )
         if is_training:
-            self._train_loader, self._resumed = loader, False
+            self._train_loader, self._before_step = loader, None
         elif dataloader_key is not None and args.dataloader_persistent_workers:
             self._eval_dataloaders = {**getattr(self, "_eval_dataloaders", {}), dataloader_key: loader}
         return loader
 
-    def _save_rng_state(self, output_dir: str) -> None:
+    def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint that SIGTERM asks for may come after a step's batches are taken, and before the step."""
+        if self._train_loader is not None:
+            self._before_step = self.state.global_step, self._train_loader.bookmark()
+        return super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+
+    def _save_rng_state(self: Any, output_dir: str) -> None:
         """This is the part of a checkpoint that every rank writes."""
         super()._save_rng_state(output_dir)  # type: ignore[misc]
         if self._train_loader is not None:
-            self._train_loader.save(output_dir, _NAME)
+            steps, state = self._before_step or (None, dict)
+            self._train_loader.save(output_dir, _NAME, state() if steps == self.state.global_step else None)
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        if checkpoint is not None and self._train_loader is not None and not self.args.ignore_data_skip:
-            self._resumed = self._train_loader.load(checkpoint, _NAME)
+        if checkpoint is None or self._train_loader is None or self.args.ignore_data_skip:
+            return
+        if not any(hasattr(transformers.Trainer, name) for name in ("get_resumed_dataloader", "_run_epoch")):
+            raise RuntimeError(
+                f"With transformers {transformers.__version__} this Trainer cannot resume exactly. Use transformers "
+                "5.5 or later, or set ignore_data_skip=True to start the epoch over."
+            )
+        self._train_loader.load(checkpoint, _NAME)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, PreparedLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
-        dataloader.skip_batches = 0 if self._resumed else num_batches  # A stock Trainer's checkpoint has no state.
-        return dataloader
+        if isinstance(dataloader, PreparedLoader):
+            return skip_first_batches(dataloader, num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+
+    def _run_epoch(self: Any, **run: Any) -> Any:
+        """Releases without `get_resumed_dataloader` always put a stock loader that skips in the place of ours."""
+        loader, done = run["train_dataloader"], run["steps_trained_in_current_epoch"]
+        skips = done and run["epoch"] == run["epochs_trained"] and not self.args.ignore_data_skip
+        if skips and isinstance(loader, PreparedLoader) and not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            loader.set_epoch(run["epoch"])
+            run["train_dataloader"] = _AfterBlanks(skip_first_batches(loader, done), done).in_stock_loader()
+        return super()._run_epoch(**run)  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -1,43 +1,51 @@
-"""Training frameworks read a batch ahead, and a checkpoint must hold the last batch that was trained on.
+"""What a training framework, called a host here, needs of a loader that it runs.
 
-Lightning tells a loader neither that it does so nor which epoch it is in, so both are read off the call stack.
+A host reads batches before it trains on them, and may end an epoch before the loader does. What is particular to each
+is in `feedline.integrations`.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from feedline.core.host import callers
+from feedline.core.deferred import Deferred
+from feedline.data._loader import state
+from feedline.data._loader.passes import Pass, State
 
-_LIGHTNING = ("lightning.pytorch.loops", "pytorch_lightning.loops")
+if TYPE_CHECKING:
+    from feedline.data.dataloader import DataLoader
+
+Bookmark = Callable[[], State]
+RECORD = "host"  # The entry of a state in which a host keeps its own notes.
+
+# Lightning takes a loader as it is, with no helper in between. So the loader asks, once Lightning has been imported.
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_lightning = Deferred("feedline.integrations._lightning_loop")
 
 
-def hosted(loader: Any, batches: Iterator[Any], reads_ahead: bool) -> Iterator[Any]:
-    """If the host `reads_ahead`, the loader's state stays one batch behind until the host has seen the end."""
-    while True:
-        before = loader._state() if reads_ahead else None
-        batch = next(batches, batches)
-        loader._state_behind = None if batch is batches else before
-        if batch is batches:
-            return
-        yield batch
+class Host(Protocol):
+    def state(self, loader: DataLoader[Any]) -> State:
+        """The loader's state after the last batch that has been trained on."""
 
 
-def under_lightning(loader: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any] | None:
-    """None unless Lightning's training loop is the caller. It sets the epoch after `iter`, so the pass begins later."""
-    hosts = callers(*_LIGHTNING) if any(name in sys.modules for name in _LIGHTNING) else []
-    trainer = next((host.trainer for host in hosts if hasattr(host, "trainer")), None)
-    fetcher = next((host for host in hosts if hasattr(host, "fetched")), None)
-    if trainer is None or fetcher is None or not trainer.training:
-        return None
-    epochs = trainer.fit_loop.epoch_progress
+def hosted(loader: DataLoader[Any]) -> Iterator[Any] | None:
+    """The batches for a framework's training loop, if one is asking for them."""
+    for package in _LIGHTNING:
+        if package in sys.modules and (batches := _lightning.batches_for(package, loader)) is not None:
+            return batches
+    return None
 
-    def batches() -> Iterator[Any]:
-        # Lightning loads no state from a checkpoint at an epoch's end, and may cut an epoch short.
-        if loader._epochs.loaded is None and loader._epochs.coming < epochs.current.processed:
-            loader._choose_epoch(epochs.current.processed)
-        yield from hosted(loader, begin(), fetcher.length is None and hasattr(fetcher, "prefetch_batches"))
 
-    return batches()
+def bookmark(loader: DataLoader[Any], run: Pass | None, at_once: bool = False) -> Bookmark:
+    """What gives the state at this point of a pass, after more has been read.
+
+    That costs next to nothing until it is called, but then the user's hooks can no longer be asked about this point,
+    and a resume replays from where they were asked last. With `at_once` they are asked now.
+    """
+    if run is None:
+        return loader._state().copy
+    save = functools.partial(state.save, loader._feed, loader._settings(), loader._epochs.frozen_at(run))
+    return save().copy if at_once or run.finished else save

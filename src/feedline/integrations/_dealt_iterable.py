@@ -1,0 +1,105 @@
+"""A user's iterable under `prepare`. Every process reads all of it, so all must get the same samples from it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.data as stock
+
+from feedline.core import generators
+from feedline.core.digest import digest
+from feedline.core.keys import derive
+from feedline.data._feeds.hooks import items_of
+from feedline.streams.dealing import Dealing
+
+_UNSEEDED = -1
+
+
+class DealtIterable(stock.IterableDataset[Any]):
+    """This rank's batch of each round. The last round is filled with the first samples, as accelerate fills it.
+
+    If it `draws_alike`, the dataset has global generators of its own, which start the same in every process.
+    """
+
+    def __init__(self, dataset: Any, dealing: Dealing, draws_alike: bool) -> None:
+        self.dataset, self.dealing, self.draws_alike = dataset, dealing, draws_alike
+        self.epoch = 0
+        self.key: int | None = None  # For the collator's draws in the round that is being given out.
+        # The pass's seed, a hash of the first sample, and the real samples in the last round. Workers share them.
+        self._notes = torch.tensor([_UNSEEDED, 0, -1]).share_memory_()
+
+    def begin_pass(self, seed: int | None) -> None:
+        self._notes.copy_(torch.tensor([_UNSEEDED if seed is None else seed >> 1, 0, -1]))
+
+    def init_worker(self, init_fn: Callable[[int], None], worker: int) -> None:
+        """The user's function expects to find the user's dataset in `get_worker_info()`."""
+        if (info := stock.get_worker_info()) is not None:
+            object.__setattr__(info, "dataset", self.dataset)
+        init_fn(worker)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    @property
+    def first_sample(self) -> int:
+        return int(self._notes[1])
+
+    @property
+    def remainder(self) -> int:
+        return int(self._notes[2])
+
+    def __len__(self) -> int:
+        return self.dealing.count(len(self.dataset))
+
+    def _rounds(self, seed: int | None, turn: int) -> Iterator[list[Any]]:
+        own = getattr(self.dataset, "generator", None)
+        if isinstance(own, torch.Generator) and not hasattr(self.dataset, "set_epoch") and self.dealing.world > 1:
+            own.manual_seed(self.epoch)  # accelerate does so, and datasets count on it.
+        apart = seed is not None and self.draws_alike
+        private = generators.Private.seeded(seed or 0) if apart else contextlib.nullcontext()
+        with private:
+            samples = iter(self.dataset)
+        while True:
+            with private:
+                taken = list(items_of(samples, turn))
+            if taken:
+                yield taken
+            if len(taken) < turn:
+                return
+
+    def __iter__(self) -> Iterator[Any]:
+        # Reading `info.id` would count as the dataset dividing itself among the workers.
+        info = stock.get_worker_info()
+        worker = 0 if info is None else object.__getattribute__(info, "id")
+        seed = None if self._notes[0] == _UNSEEDED else derive(int(self._notes[0]), worker)
+        size, rank, turn = self.dealing.size, self.dealing.rank, self.dealing.size * self.dealing.world
+        for number, samples in enumerate(self._rounds(seed, turn)):
+            if number == 0:
+                first = samples
+                if worker == 0:
+                    self._notes[1] = int(digest(samples[0])[:15], 16)
+            if len(samples) < turn and self.dealing.world > 1:
+                if self.dealing.drop_last:
+                    return
+                self._notes[2] = len(samples)
+                samples = [*samples, *itertools.islice(itertools.cycle(first), turn - len(samples))]
+            self.key = None if seed is None else derive(seed, number, rank)
+            yield from samples[rank * size : (rank + 1) * size]
+
+
+@dataclass
+class SeededCollate:
+    """Processes that have the same samples get the same draws from the collator, and other processes get others."""
+
+    collate_fn: Callable[[Any], Any]
+    dataset: DealtIterable
+
+    def __call__(self, samples: Any) -> Any:
+        return generators.call_seeded(self.dataset.key, 0, self.collate_fn, samples)
