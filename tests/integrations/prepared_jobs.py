@@ -144,7 +144,8 @@ def drifting():
 def gathered():
     cases = {
         "iterable": DataLoader(Counting(21), 4),
-        "iterable in a worker": DataLoader(Counting(21), 4, num_workers=1),
+        "divided among workers": DataLoader(Counting(21), 4, num_workers=2, worker_init_fn=divide),
+        "iterable in a worker": DataLoader(Counting(21), 4, num_workers=2),
         "lists": DataLoader(table(21).with_format("torch"), None, sampler=BatchSampler(range(21), 4, False)),
     }
     for name, loader in cases.items():

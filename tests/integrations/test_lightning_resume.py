@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from feedline.data import DataLoader
 from feedline.integrations import _lightning_fit
+from feedline.integrations.lightning import LoaderStates
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EVERYWHERE = ("within a step", "step", "validation", "epoch")
@@ -81,6 +82,14 @@ def test_a_fit_that_max_steps_has_stopped_goes_on_within_its_epoch(name):
     module.cut("end")
     rest = fit(Module(), loaders(name), module.cuts[0][2], max_steps=10)
     assert module.seen + rest.seen == fit(Module(), loaders(name), max_steps=10).seen
+
+
+def test_with_the_callback_a_fit_that_was_resumed_from_an_epochs_last_step_can_be_resumed_again():
+    whole = fit(Module(["step"]), loaders("map"))
+    second = fit(Module(["step", "epoch"]), loaders("map"), whole.cuts[3][2], callbacks=[LoaderStates()])
+    for place, done, checkpoint in second.cuts[2:6]:
+        rest = fit(Module(), loaders("map"), checkpoint, callbacks=[LoaderStates()])
+        assert rest.seen == whole.seen[4 + done :], (place, done)
 
 
 def test_a_callback_that_peeks_at_the_loader_changes_nothing():

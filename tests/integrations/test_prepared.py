@@ -43,6 +43,7 @@ def test_two_processes(ranks):
             assert sorted(ours + theirs) == list(range(24)), name
         assert len(passes) == 1 or passes[0] != passes[1], name
 
+    assert set(first["gathered"].pop("divided among workers")) == set(range(21))
     assert first["gathered"] == {name: [*range(21)] for name in ("iterable", "iterable in a worker", "lists")}
     assert "Counting begins with another sample in each process" in second["refused"]["other samples"]
 

@@ -18,6 +18,7 @@ from feedline.data._feeds.hooks import items_of
 from feedline.streams.dealing import Dealing
 
 _UNSEEDED = -1
+_SEED, _FIRST_SAMPLE, _REMAINDER, _SEVERAL_WORKERS = range(4)
 
 
 class DealtIterable(stock.IterableDataset[Any]):
@@ -30,11 +31,11 @@ class DealtIterable(stock.IterableDataset[Any]):
         self.dataset, self.dealing, self.draws_alike = dataset, dealing, draws_alike
         self.epoch = 0
         self.key: int | None = None  # For the collator's draws in the round that is being given out.
-        # The pass's seed, a hash of the first sample, and the real samples in the last round. Workers share them.
-        self._notes = torch.tensor([_UNSEEDED, 0, -1]).share_memory_()
+        self._notes = torch.zeros(4, dtype=torch.int64).share_memory_()  # The workers read and write them too.
+        self.begin_pass(None)
 
     def begin_pass(self, seed: int | None) -> None:
-        self._notes.copy_(torch.tensor([_UNSEEDED if seed is None else seed >> 1, 0, -1]))
+        self._notes.copy_(torch.tensor([_UNSEEDED if seed is None else seed >> 1, 0, -1, 0]))
 
     def init_worker(self, init_fn: Callable[[int], None], worker: int) -> None:
         """The user's function expects to find the user's dataset in `get_worker_info()`."""
@@ -49,11 +50,13 @@ class DealtIterable(stock.IterableDataset[Any]):
 
     @property
     def first_sample(self) -> int:
-        return int(self._notes[1])
+        """A hash of it."""
+        return int(self._notes[_FIRST_SAMPLE])
 
     @property
     def remainder(self) -> int:
-        return int(self._notes[2])
+        """Where several workers each fill a last round, it is not known whose comes last."""
+        return -1 if self._notes[_SEVERAL_WORKERS] else int(self._notes[_REMAINDER])
 
     def __len__(self) -> int:
         return self.dealing.count(len(self.dataset))
@@ -78,17 +81,19 @@ class DealtIterable(stock.IterableDataset[Any]):
         # Reading `info.id` would count as the dataset dividing itself among the workers.
         info = stock.get_worker_info()
         worker = 0 if info is None else object.__getattribute__(info, "id")
-        seed = None if self._notes[0] == _UNSEEDED else derive(int(self._notes[0]), worker)
+        seed = None if self._notes[_SEED] == _UNSEEDED else derive(int(self._notes[_SEED]), worker)
         size, rank, turn = self.dealing.size, self.dealing.rank, self.dealing.size * self.dealing.world
         for number, samples in enumerate(self._rounds(seed, turn)):
             if number == 0:
                 first = samples
                 if worker == 0:
-                    self._notes[1] = int(digest(samples[0])[:15], 16)
+                    self._notes[_FIRST_SAMPLE] = int(digest(samples[0])[:15], 16)
+                else:
+                    self._notes[_SEVERAL_WORKERS] = 1
             if len(samples) < turn and self.dealing.world > 1:
                 if self.dealing.drop_last:
                     return
-                self._notes[2] = len(samples)
+                self._notes[_REMAINDER] = len(samples)
                 samples = [*samples, *itertools.islice(itertools.cycle(first), turn - len(samples))]
             self.key = None if seed is None else derive(seed, number, rank)
             yield from samples[rank * size : (rank + 1) * size]

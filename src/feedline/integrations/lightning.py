@@ -25,6 +25,16 @@ class LoaderStates(_Callback):
 
     keeps_each_rank = True
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        """After a resume from an epoch's last step, Lightning fails to count the next epoch as started.
+
+        It would then take each later checkpoint from within an epoch for one from its start.
+        """
+        epochs = trainer.fit_loop.epoch_progress
+        if epochs.current.ready == epochs.current.started == epochs.current.processed == epochs.current.completed:
+            epochs.increment_ready()
+            epochs.increment_started()
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.world_size > 1 and (own := _loop_state(checkpoint).get("combined_loader")):
             checkpoint["feedline"] = [None] * trainer.world_size
