@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 import feedline.datasets as ours
 from feedline import DataLoader, load_dataset
 from feedline.datasets import ClassLabel, Dataset, DatasetDict, Features, Value, load_from_disk
-from feedline.storage import csv_cells, text
+from feedline.storage.formats import csv_cells, text
 
 
 @pytest.fixture

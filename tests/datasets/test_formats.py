@@ -31,7 +31,7 @@ from feedline.datasets import (
     Value,
     load_from_disk,
 )
-from feedline.datasets.gathering import Gatherer
+from feedline.datasets._table.gathering import Gatherer
 from feedline.vision import transforms as t
 
 StockLoader = torch.utils.data.DataLoader

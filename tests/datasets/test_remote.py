@@ -22,7 +22,8 @@ from servers import FileServer, HubServer
 from feedline import DataLoader, load_dataset
 from feedline.datasets import Dataset, Features, Value
 from feedline.datasets.distributed import split_dataset_by_node
-from feedline.storage import csv_cells, remote, text, webdataset
+from feedline.storage import remote
+from feedline.storage.formats import csv_cells, text, webdataset
 
 ROWS = {"id": list(range(3000)), "text": [f"row é {n}" for n in range(3000)]}
 

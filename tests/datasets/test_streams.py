@@ -21,6 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 import feedline.datasets as ours
 from feedline import DataLoader, load_dataset
 from feedline.datasets import Dataset, Features, IterableDataset, Value, concatenate_datasets, interleave_datasets
+from feedline.datasets._table.selection import STRATEGIES
 from feedline.datasets.distributed import split_dataset_by_node
 from feedline.vision import transforms as t
 
@@ -84,7 +85,7 @@ RANDOM = {
     "shuffle": lambda m, d, k: d.shuffle(k, buffer_size=2 * k + 1),
     "noise": lambda m, d, k: d.map(lambda row: {"ids": [random.randrange(99), np.random.randint(99), *row["ids"]]}),
     "mix": lambda m, d, k: m.interleave_datasets(
-        [d, d.take(9)], [0.6, 0.4] if k % 2 else None, k, stopping_strategy=ours.selection.STRATEGIES[k % 3]
+        [d, d.take(9)], [0.6, 0.4] if k % 2 else None, k, stopping_strategy=STRATEGIES[k % 3]
     ),
     "pack": lambda m, d, k: d.pack(k % 3 + 2, "ids", drop_last=k > 4).map(lambda row: {"id": row["ids"][0]}),
     "batch": lambda m, d, k: d.batch(2).map(lambda row: {"id": row["id"][0], "ids": row["ids"][-1]}),
@@ -108,7 +109,7 @@ def test_any_chain_of_verbs_agrees_with_datasets(hf, sources, kind, chain):
     assert list(build(ours, sources[kind](), chain)) == list(build(hf, theirs, chain))
 
 
-@pytest.mark.parametrize("strategy", ours.selection.STRATEGIES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("probabilities", [None, [0.2, 0.5, 0.3]])
 def test_mixing_agrees_with_datasets(hf, probabilities, strategy):
     def mixed(m):

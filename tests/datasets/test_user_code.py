@@ -13,8 +13,8 @@ from torchvision import transforms as tv
 from feedline.core.indexed import Planning
 from feedline.data import DataLoader
 from feedline.datasets import Audio, ClassLabel, Dataset, Features, Image, concatenate_datasets
-from feedline.datasets import hf as from_hf
-from feedline.datasets.table import Store
+from feedline.datasets._io import hf as from_hf
+from feedline.datasets._table.table import ColumnData
 from feedline.vision import transforms as t
 
 StockLoader = torch.utils.data.DataLoader
@@ -166,7 +166,7 @@ def test_their_dataset_gives_in_our_loader_what_it_gives_in_torchs(hf, tmp_path)
 def test_joining_again_and_again_never_looks_at_the_chunks_that_are_there(monkeypatch):
     dataset = one = Dataset.from_dict({"n": [0]})
     with monkeypatch.context() as patch:
-        patch.delattr(Store, "data")
+        patch.delattr(ColumnData, "data")
         for number in range(1, 20):
             dataset = concatenate_datasets([dataset.add_item({"n": number}), one])
     assert dataset["n"] == [0, *(n for number in range(1, 20) for n in (number, 0))]

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import feedline.datasets as ours
 from feedline.datasets import ClassLabel, Dataset, DatasetDict, Features, Image, List, Value, concatenate_datasets
+from feedline.datasets._table.selection import STRATEGIES
 
 
 def table(size):
@@ -67,7 +68,7 @@ VERBS = {
         [d, d.take(len(d) // 2 + 1 if len(d) > 1 else 1)],
         [0.3, 0.7] if k % 2 else None,
         k,
-        stopping_strategy=ours.selection.STRATEGIES[k % 3],
+        stopping_strategy=STRATEGIES[k % 3],
     ),
 }
 

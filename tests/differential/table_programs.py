@@ -335,7 +335,7 @@ def exported(m, d, r, world):
 
 
 def interleave(m, d, r, world):
-    strategy = r.choice(feedline.datasets.selection.STRATEGIES)
+    strategy = r.choice(feedline.datasets._table.selection.STRATEGIES)
     parts = [d.skip(0), d.shuffle(1).take(len(d) // 2 + 1)]
     return m.interleave_datasets(parts, r.choice([None, [0.3, 0.7]]), r.randrange(9), stopping_strategy=strategy)
 

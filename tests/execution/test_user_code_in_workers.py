@@ -14,7 +14,7 @@ import pytest
 import torch
 from helpers import Made, flat, run_script
 
-from feedline.core import buffers
+from feedline.core.memory import buffers
 from feedline.data import DataLoader, TensorDataset, default_collate
 from feedline.execution import transport
 

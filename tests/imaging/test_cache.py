@@ -7,7 +7,8 @@ import torch
 from helpers import assert_same, photo, run_script
 from PIL import Image
 
-from feedline.core import arena, host
+from feedline.core import host
+from feedline.core.memory import arena
 from feedline.data import DataLoader
 from feedline.kernels import files
 from feedline.vision import transforms as t

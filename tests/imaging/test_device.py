@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline import DataLoader, load_dataset
-from feedline.core.destination import Untoned
+from feedline.core.destination import Unnormalized
 from feedline.data import ConcatDataset, Subset, TensorDataset
 from feedline.execution.device import map_leaves
 from feedline.kernels import gpu, gpu_decode
@@ -174,8 +174,8 @@ def test_images_in_an_array_and_tensors_live_on_the_device(kind, launches):
 )
 @pytest.mark.parametrize("workers", [0, 2])
 def test_steps_that_the_kernel_lacks_run_on_the_cpu_and_bytes_cross(folder, monkeypatch, launches, steps, workers):
-    sent, finished = [], Untoned.finished
-    monkeypatch.setattr(Untoned, "finished", lambda self: sent.append(self.pixels.dtype) or finished(self))
+    sent, finished = [], Unnormalized.finished
+    monkeypatch.setattr(Unnormalized, "finished", lambda self: sent.append(self.pixels.dtype) or finished(self))
     compare(ConcatDataset([ImageFolder(folder, t.Compose(steps))] * 2), 1e-6, device_cache=1, num_workers=workers)
     assert (sent, launches) == ([torch.uint8] * 6, [])
 

@@ -21,12 +21,12 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from feedline.core import buffers
 from feedline.core.keys import RandomKey
-from feedline.datasets.gathering import Gatherer
+from feedline.core.memory import buffers
+from feedline.datasets._table.gathering import Gatherer
 from feedline.imaging import canvas
 from feedline.imaging.program import Program
-from feedline.imaging.steps import Step
+from feedline.imaging.steps import Operation
 from feedline.kernels import jpeg, ops
 
 PAGE = mmap.PAGESIZE
@@ -77,17 +77,19 @@ def step(wild):
     if op == ops.PAD:
         far = [2**31 - 1, 2**31, 2**32, 2**62, -(2**62), 2.0**63, math.inf, math.nan] * wild
         borders = [pick([0, 1, -1, -20, 7, 100, *far]) for _ in range(pick([1, 2, 4]))]
-        return Step(op, method=rng.randrange(4), args=tuple(borders * 4)[:4], fill=pick([(0,), (1, 2, 3)]))
+        return Operation(op, method=rng.randrange(4), args=tuple(borders * 4)[:4], fill=pick([(0,), (1, 2, 3)]))
     if op == ops.RESIZE:
         args = pick([(), (), (rng.randint(1, 8), pick([0, 40]))])
-        return Step(op, *size, rng.randrange(6), args)
+        return Operation(op, *size, rng.randrange(6), args)
     args = tuple(number() for _ in range(8)) if rng.random() < 0.5 else (0.5, 1, 0.1, 10)
-    return Step(op, *size, rng.randrange(6 if op == ops.RESIZED_CROP else 4), args)
+    return Operation(op, *size, rng.randrange(6 if op == ops.RESIZED_CROP else 4), args)
 
 
 def sheet(wild=False):
     steps = [step(wild and rng.random() < 0.4) for _ in range(rng.randrange(4))]
-    steps += [Step(ops.ERASE, args=(*(number() for _ in range(4)), 1), noise=(pick([0, 1]),))] * (rng.random() < 0.2)
+    steps += [Operation(ops.ERASE, args=(*(number() for _ in range(4)), 1), noise=(pick([0, 1]),))] * (
+        rng.random() < 0.2
+    )
     program = Program(pick(["bytes", "floats"]), pick([1, 3]), steps=tuple(steps))
     return canvas.Canvas(program, RandomKey(rng.getrandbits(32), range(1)))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from feedline.imaging.canvas import resolve
-from feedline.imaging.steps import Step, as_records
+from feedline.imaging.steps import Operation, as_records
 from feedline.kernels import jpeg, ops, png
 
 
@@ -38,12 +38,12 @@ def test_the_fuzzer_notices_one_byte_too_many():
 @pytest.mark.parametrize(
     ("step", "size"),
     [
-        (Step(ops.RESIZE, 4, 4), (0, 5)),
-        (Step(ops.RESIZE, 4, 4), (1, 2**31)),
-        (Step(ops.RESIZE, 2**32, 2**32), (5, 5)),
-        (Step(ops.PAD, method=ops.EDGE, args=(1,) * 4), (5, 0)),
-        (Step(ops.PAD, args=(2**31 - 1,) * 4), (2, 2)),
-        (Step(ops.PAD, args=(math.nan,) * 4), (2, 2)),
+        (Operation(ops.RESIZE, 4, 4), (0, 5)),
+        (Operation(ops.RESIZE, 4, 4), (1, 2**31)),
+        (Operation(ops.RESIZE, 2**32, 2**32), (5, 5)),
+        (Operation(ops.PAD, method=ops.EDGE, args=(1,) * 4), (5, 0)),
+        (Operation(ops.PAD, args=(2**31 - 1,) * 4), (2, 2)),
+        (Operation(ops.PAD, args=(math.nan,) * 4), (2, 2)),
     ],
 )
 def test_sizes_that_the_kernels_cannot_address_are_refused(step, size):

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 from feedline import load_dataset
 from feedline.datasets import Dataset
-from feedline.storage import csv_cells
-from feedline.storage.csv import CsvReader
-from feedline.storage.csv_types import Kind, least_kind, parse, parse_columns
 from feedline.storage.files import DataFile
+from feedline.storage.formats import csv_cells
+from feedline.storage.formats.csv import CsvReader
+from feedline.storage.formats.csv_types import Kind, least_kind, parse, parse_columns
 
 
 @pytest.mark.parametrize("options", [{}, {"escapechar": "\\"}, {"quoting": 3}], ids=str)
@@ -92,7 +92,7 @@ def test_a_program_that_leaves_a_stream_unfinished_exits_cleanly(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n") + gzip.compress(b"1,some words\n" * 10**6, 1) * 30)
     code = """
         import sys
-        from feedline.storage.csv import CsvReader
+        from feedline.storage.formats.csv import CsvReader
         from feedline.storage.files import DataFile
         print(len(next(blocks := CsvReader().blocks(DataFile(sys.argv[1])))) > 0)
     """

@@ -16,7 +16,7 @@ from torchvision import transforms as tv
 from torchvision.datasets import folder as their_folder
 from torchvision.transforms import v2
 
-from feedline.core import arena
+from feedline.core.memory import arena
 from feedline.data import DataLoader, Subset
 from feedline.vision import transforms as t
 from feedline.vision.datasets import MNIST, ImageFolder

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from feedline.cli.report import Report
 from feedline.cli.sources import open_splits
-from feedline.datasets import DatasetDict, disk, export
-from feedline.datasets.table import Table
+from feedline.datasets import DatasetDict
+from feedline.datasets._io import disk, export
+from feedline.datasets._table.table import Table
 from feedline.storage.atomic import replacing
 
 _SHARD = re.compile(r"[\w.]+-\d{5}-of-\d{5}\.parquet")

@@ -12,11 +12,12 @@ from feedline.cli.report import Report
 from feedline.cli.sources import columns_of, label_columns, main_split, open_splits
 from feedline.core.html import shortened
 from feedline.core.stream import Context, Reader
-from feedline.datasets import Image, disk
-from feedline.datasets.formatting import Format
-from feedline.datasets.loading import Found
-from feedline.datasets.locating import locate
-from feedline.datasets.table_shards import TableShards
+from feedline.datasets import Image
+from feedline.datasets._formats.formatting import Format
+from feedline.datasets._io import disk
+from feedline.datasets._io.locating import locate
+from feedline.datasets._loading import Found
+from feedline.datasets._stream.table_shards import TableShards
 from feedline.storage.atomic import replacing_file
 from feedline.streams.shards import ROWS, CountedShards
 from feedline.streams.source import Source

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline.datasets import ClassLabel, Features, Value, disk, load_dataset, load_from_disk
+from feedline.datasets import ClassLabel, Features, Value, load_dataset, load_from_disk
+from feedline.datasets._io import disk
 
 _LABEL_NAMES = ("label", "labels", "class", "target")
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core import buffers
 from feedline.core.deferred import Deferred, torch
+from feedline.core.memory import buffers
 
 Indices = NDArray[np.int64]
 _collation = Deferred("feedline.core.collate")
@@ -54,7 +54,7 @@ class Rows(Batch):
         return Rows(self.samples[start:stop])
 
 
-class Column(Batch):
+class ArrayBatch(Batch):
     """Samples along the first axis of an array. `form` is what one sample is: a tensor, an array or a number."""
 
     __slots__ = ("data", "form")
@@ -69,7 +69,7 @@ class Column(Batch):
         return list(self.data) if self.form == "numpy" else self.data.tolist()
 
     def cut(self, start: int, stop: int) -> Batch:
-        return Column(self.data[start:stop], self.form)
+        return ArrayBatch(self.data[start:stop], self.form)
 
     def collate(self) -> Any:
         if type(self.data) is not np.ndarray:
@@ -80,14 +80,14 @@ class Column(Batch):
     def _layout(self) -> tuple[Any, ...]:
         return self.form, type(self.data), self.data.dtype, self.data.shape[1:], self.data.device
 
-    def merge(self, parts: Sequence[Column], places: Sequence[Indices]) -> Batch | None:
+    def merge(self, parts: Sequence[ArrayBatch], places: Sequence[Indices]) -> Batch | None:
         if any(part._layout() != self._layout() for part in parts):
             return None
         shape = (sum(map(len, places)), *self.data.shape[1:])
         out = buffers.empty(shape, self.data.dtype) if type(self.data) is np.ndarray else self.data.new_empty(shape)
         for part, place in zip(parts, places, strict=True):
             out[place] = part.data
-        return Column(out, self.form)
+        return ArrayBatch(out, self.form)
 
 
 class Record(Batch):

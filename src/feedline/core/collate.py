@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core import buffers
+from feedline.core.memory import buffers
 from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
 
 _NUMERIC = frozenset("biufc")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from feedline.core.deferred import torch
 
 
-class Untoned(NamedTuple):
+class Unnormalized(NamedTuple):
     """Images as bytes, a quarter of their size as floats. `tone` is the scale, mean and std of each channel."""
 
     pixels: torch.Tensor

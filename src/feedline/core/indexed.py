@@ -10,11 +10,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from feedline.core.arena import Arena
 from feedline.core.batch import Batch, Indices
 from feedline.core.deferred import is_tensor
 from feedline.core.destination import Destination
 from feedline.core.keys import RandomKey, draw_seed
+from feedline.core.memory.arena import Arena
 
 T = TypeVar("T")
 _READING = ("__getitem__", "__getitems__", "__len__")

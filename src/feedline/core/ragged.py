@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Batch, Column, Indices
+from feedline.core.batch import ArrayBatch, Batch, Indices
 from feedline.core.deferred import is_tensor, torch
 
 
 class Ragged(Batch):
-    """Sample `i` is `items[offsets[i] : offsets[i + 1]]`. `form` is as for a `Column`."""
+    """Sample `i` is `items[offsets[i] : offsets[i + 1]]`. `form` is as for a `ArrayBatch`."""
 
     __slots__ = ("form", "items", "offsets")
 
@@ -21,7 +21,7 @@ class Ragged(Batch):
         self.offsets, self.items, self.form = offsets, items, form
 
     def rows(self) -> list[Any]:
-        if type(self.items) is Column and self.form == "tensor":
+        if type(self.items) is ArrayBatch and self.form == "tensor":
             return list(self.items.collate().split(np.diff(self.offsets).tolist()))
         spans = itertools.pairwise(self.offsets.tolist())
         return [columnar(self.items.cut(start, stop), self.form) for start, stop in spans]
@@ -32,12 +32,12 @@ class Ragged(Batch):
 
 
 def lists(offsets: Indices, items: Batch, form: Any) -> Batch:
-    """A `Column` if the lists stack, and else a `Ragged`."""
+    """A `ArrayBatch` if the lists stack, and else a `Ragged`."""
     count = len(offsets) - 1
-    if type(items) is Column and form != "python":
+    if type(items) is ArrayBatch and form != "python":
         length = int(offsets[1]) if count else 0
         if offsets[-1] == count * length and (count < 3 or (offsets[1:] - offsets[:-1] == length).all()):
-            return Column(items.data.reshape(count, length, *items.data.shape[1:]), form)
+            return ArrayBatch(items.data.reshape(count, length, *items.data.shape[1:]), form)
     return Ragged(offsets, items, form)
 
 
@@ -48,7 +48,7 @@ def _stack(rows: Sequence[Any]) -> bool:
 
 def columnar(batch: Batch, form: str) -> Any:
     """A batch as one value: an array if its samples stack, and else a list. For NumPy, that list is an array too."""
-    if type(batch) is Column:
+    if type(batch) is ArrayBatch:
         if batch.form == "python":
             return batch.rows()
         return batch.data if batch.form == "numpy" else batch.collate()

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core import buffers
-from feedline.core.batch import Batch, Column, Record, Rows
+from feedline.core.batch import ArrayBatch, Batch, Record, Rows
+from feedline.core.memory import buffers
 
 _LARGE = 32 << 10
 
@@ -62,7 +62,9 @@ def stack(first: Any, rest: Iterator[Any], count: int) -> Batch:
     ]
 
     def batch(rows: int) -> Batch:
-        parts = [Column(c[:rows], layout[0]) if layout else Rows(c) for c, layout in zip(columns, layouts, strict=True)]
+        parts = [
+            ArrayBatch(c[:rows], layout[0]) if layout else Rows(c) for c, layout in zip(columns, layouts, strict=True)
+        ]
         return Record(parts, names) if kind in (tuple, dict) else parts[0]
 
     for row in range(count):

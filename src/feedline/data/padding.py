@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from feedline.core import buffers
-from feedline.core.batch import Batch, Column, Record
+from feedline.core.batch import ArrayBatch, Batch, Record
 from feedline.core.collate import default_collate
+from feedline.core.memory import buffers
 from feedline.core.ragged import Ragged
 
 
@@ -70,12 +70,12 @@ class PadCollate:
                 for key, part in zip(keys, batch.fields, strict=True)
             ]
             return parts if batch.names is None else dict(zip(keys, parts, strict=True))
-        if type(batch) is Column and (batch.data.ndim == 1 or not self.pads(field)):
+        if type(batch) is ArrayBatch and (batch.data.ndim == 1 or not self.pads(field)):
             return batch.collate()
-        if type(batch) is Column:
+        if type(batch) is ArrayBatch:
             rows = batch.collate()
             return self.pad(rows.flatten(0, 1), np.full(len(rows), rows.shape[1]), field)
-        if type(batch) is Ragged and type(batch.items) is Column and batch.form != "python" and self.pads(field):
+        if type(batch) is Ragged and type(batch.items) is ArrayBatch and batch.form != "python" and self.pads(field):
             return self.pad(batch.items.collate(), np.diff(batch.offsets), field)
         return self(batch.rows()) if field is None else self._collate(batch.rows(), field)
 

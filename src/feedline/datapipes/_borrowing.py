@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 
-from feedline.core import generators
 from feedline.core.digest import digest
-from feedline.core.generators import Private, Snapshot
+from feedline.core.user_code import generators
+from feedline.core.user_code.generators import Private, Snapshot
 
 _NAMES = ("python", "numpy", "torch")
 _lent = ContextVar("lent", default=False)  # Whether the generators are now those of an iterator.

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from feedline.storage.encodings import SAMPLE_BYTES, detect_encoding
+from feedline.storage.formats.encodings import SAMPLE_BYTES, detect_encoding
 from feedline.storage.remote import redact
 
 _MOST_OPEN = 128

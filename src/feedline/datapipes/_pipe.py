@@ -22,12 +22,12 @@ import torch.utils.data as stock
 from torch.utils.data import graph_settings
 from torch.utils.data.graph import traverse_dps
 
-from feedline.core.effects import effects_of, effects_of_iterable
 from feedline.core.host import joined_ranks, refuse_second_split
 from feedline.core.keys import derive, draw_seed
-from feedline.core.quorum import Quorum
+from feedline.core.rank_sync import RankSync
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.torch_private import set_worker_info
+from feedline.core.user_code.effects import effects_of, effects_of_iterable
 from feedline.datapipes._items import chunks_of, copied
 from feedline.datapipes._lazy import END, by_chunks, lazily, seeded, within
 from feedline.datapipes._mixing import Sampled
@@ -345,7 +345,7 @@ def _plan_custom(pipe: Pipe, setting: Setting) -> Plan:
 class Synced(Local):
     """Asks whoever delivers the items to stop with the first rank that runs out."""
 
-    quorum: Quorum
+    rank_sync: RankSync
 
     def describe(self) -> str:
         return "fullsync"
@@ -357,16 +357,16 @@ class Synced(Local):
         return lazily(self.upstream, context)
 
 
-def quorum_of(plan: Plan) -> Quorum | None:
-    return next((step.quorum for step in plan.walk() if isinstance(step, Synced)), None)
+def rank_sync_of(plan: Plan) -> RankSync | None:
+    return next((step.rank_sync for step in plan.walk() if isinstance(step, Synced)), None)
 
 
-def _together(items: Iterator[Any], quorum: Quorum) -> Iterator[Any]:
+def _together(items: Iterator[Any], rank_sync: RankSync) -> Iterator[Any]:
     for item in items:
-        if not quorum.all(True):
+        if not rank_sync.all(True):
             return
         yield item
-    quorum.all(False)
+    rank_sync.all(False)
 
 
 def _given_seed(pipe: Pipe) -> int | None:
@@ -412,8 +412,8 @@ def _context_here(pipe: Pipe, plan: Plan, seed: int) -> Context:
 def iterate(pipe: Pipe, natively: bool = False) -> Iterator[Any]:
     """One pass, by itself or in a loader of torch's."""
     plan = _plan_here(pipe, natively, user := UserCode())
-    quorum = quorum_of(plan) if joined_ranks()[1] > 1 else None
-    if quorum is not None and stock.get_worker_info() is not None:
+    rank_sync = rank_sync_of(plan) if joined_ranks()[1] > 1 else None
+    if rank_sync is not None and stock.get_worker_info() is not None:
         raise RuntimeError("fullsync cannot run in a worker of torch's. Use feedline.DataLoader, or num_workers=0.")
     if (seed := _given_seed(pipe)) is None:
         user.unseeded = not shuffles(plan)  # Such a pipe leaves torch's generator alone.
@@ -421,7 +421,7 @@ def iterate(pipe: Pipe, natively: bool = False) -> Iterator[Any]:
 
     def run(seed: int) -> Iterator[Any]:
         items = lazily(plan, _context_here(pipe, plan, seed))
-        yield from items if quorum is None else _together(items, quorum)
+        yield from items if rank_sync is None else _together(items, rank_sync)
 
     return stateful_pass(pipe, run, seed)
 

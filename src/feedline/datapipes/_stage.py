@@ -14,10 +14,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.core import generators, timing
+from feedline.core import timing
 from feedline.core.errors import locate
-from feedline.core.held_generators import LibraryGenerators, set_state, state_of
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, Runner, run_inline
+from feedline.core.user_code import generators
+from feedline.core.user_code.held_generators import LibraryGenerators, set_state, state_of
 from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of, copied
 from feedline.datapipes._lazy import END, by_chunks, lazily, within
 from feedline.execution.executor import size_of

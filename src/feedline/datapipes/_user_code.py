@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from feedline.core import generators
 from feedline.core.digest import digest
-from feedline.core.effects import Effects
-from feedline.core.generators import Snapshot
+from feedline.core.user_code import generators
+from feedline.core.user_code.effects import Effects
+from feedline.core.user_code.generators import Snapshot
 from feedline.datapipes._borrowing import Borrowed
 from feedline.datapipes._detaching import Detacher
 

@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from feedline.datasets.building import disable_caching, enable_caching, is_caching_enabled
-from feedline.datasets.column import Column
-from feedline.datasets.combining import concatenate_datasets, interleave_datasets
+from feedline.datasets._build.writer import disable_caching, enable_caching, is_caching_enabled
+from feedline.datasets._column import Column
+from feedline.datasets._combining import concatenate_datasets, interleave_datasets
+from feedline.datasets._loading import load_dataset, load_from_disk
+from feedline.datasets._progress import disable_progress_bars, enable_progress_bars
 from feedline.datasets.dataset import Dataset
 from feedline.datasets.dataset_dict import DatasetDict
 from feedline.datasets.features import (
@@ -23,8 +25,6 @@ from feedline.datasets.features import (
     Value,
 )
 from feedline.datasets.info import DatasetInfo, Split
-from feedline.datasets.loading import load_dataset, load_from_disk
-from feedline.datasets.progress import disable_progress_bars, enable_progress_bars
 
 if TYPE_CHECKING:
     from feedline.datasets.iterable import IterableDataset

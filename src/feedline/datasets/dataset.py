@@ -12,18 +12,19 @@ import numpy as np
 
 from feedline.core.deferred import Deferred
 from feedline.core.names import Names
-from feedline.datasets import columns as column_verbs
-from feedline.datasets import making, selection
-from feedline.datasets.applying import Call, nothing
-from feedline.datasets.dataset_transfer import DatasetTransfers
-from feedline.datasets.encoding import columns_of
+from feedline.datasets._build import columns as column_verbs
+from feedline.datasets._build import constructors
+from feedline.datasets._dataset_transfer import DatasetTransfers
+from feedline.datasets._formats.encoding import columns_of
+from feedline.datasets._map.calls import Call, nothing
+from feedline.datasets._table import selection
+from feedline.datasets._table.table import concatenate
 from feedline.datasets.features import Features
-from feedline.datasets.table import concatenate
 
 if TYPE_CHECKING:
-    from feedline.datasets import mapping
+    from feedline.datasets._map import tasks
 else:
-    mapping = Deferred("feedline.datasets.mapping")  # It seeds torch's generator.
+    tasks = Deferred("feedline.datasets._map.tasks")  # It seeds torch's generator.
 
 
 class Dataset(DatasetTransfers):
@@ -138,10 +139,10 @@ class Dataset(DatasetTransfers):
         call = self._call(
             function or nothing, input_columns, batch_size, remove_columns=removed, features=features, **how
         )
-        settings = mapping.Settings(
+        settings = tasks.Settings(
             keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc, executor
         )
-        return self._with(mapping.map_table(self._table, self._format, call, settings, drop_last_batch))
+        return self._with(tasks.map_table(self._table, self._format, call, settings, drop_last_batch))
 
     def filter(
         self,
@@ -165,11 +166,11 @@ class Dataset(DatasetTransfers):
         if function is None:
             return self._with(self._table)
         how = {"with_indices": with_indices, "with_rank": with_rank, "batched": batched, "fn_kwargs": fn_kwargs or {}}
-        settings = mapping.Settings(
+        settings = tasks.Settings(
             keep_in_memory, load_from_cache_file, writer_batch_size, num_proc, new_fingerprint, desc, executor
         )
         call = self._call(function, input_columns, batch_size, **how)
-        return self._with(mapping.filter_table(self._table, self._format, call, settings))
+        return self._with(tasks.filter_table(self._table, self._format, call, settings))
 
     def flatten_indices(self, keep_in_memory: bool = False) -> Self:
         """Copy the rows into their present order, so that reading them in turn is sequential."""
@@ -190,11 +191,11 @@ class Dataset(DatasetTransfers):
         return self._with(column_verbs.rename(self._table, column_mapping), column_mapping)
 
     def add_column(self, name: str, column: Any, *, feature: Any = None) -> Self:
-        added = making.from_columns({name: column}, None if feature is None else Features({name: feature}))
+        added = constructors.from_columns({name: column}, None if feature is None else Features({name: feature}))
         return self._with(column_verbs.side_by_side([self._table, added]))
 
     def add_item(self, item: Mapping[str, Any]) -> Self:
-        row = making.from_columns(columns_of([item]), None, before=self._table.features)
+        row = constructors.from_columns(columns_of([item]), None, before=self._table.features)
         return self._with(column_verbs.end_to_end([self._table, row]))
 
     def flatten(self, *, max_depth: int = 16) -> Self:

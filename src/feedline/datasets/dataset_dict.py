@@ -8,9 +8,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
-from feedline.datasets import disk
+from feedline.datasets._io import disk
+from feedline.datasets._io.pushing import Push
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.pushing import Push
 
 T = TypeVar("T")
 

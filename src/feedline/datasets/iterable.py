@@ -12,17 +12,17 @@ import numpy as np
 
 from feedline.core.errors import checked_count
 from feedline.core.names import Names, listed
-from feedline.datasets.applying import Call, nothing
+from feedline.datasets._formats.formatting import Format
+from feedline.datasets._iterable_base import StreamBase
+from feedline.datasets._map.calls import Call, nothing
+from feedline.datasets._stream.chunk import ABSENT, TableChunk
+from feedline.datasets._stream.features import Cast
+from feedline.datasets._stream.file_shards import narrowed
+from feedline.datasets._stream.generator_shards import GeneratorShards
+from feedline.datasets._stream.layouts import Layouts
+from feedline.datasets._stream.steps import Filter, Map, Pack
 from feedline.datasets.features import Features
-from feedline.datasets.file_shards import narrowed
-from feedline.datasets.formatting import Format
-from feedline.datasets.generator_shards import GeneratorShards
 from feedline.datasets.info import DatasetInfo
-from feedline.datasets.iterable_base import StreamBase
-from feedline.datasets.piece import ABSENT, Piece
-from feedline.datasets.stream_features import Cast
-from feedline.datasets.stream_layouts import Layouts
-from feedline.datasets.stream_steps import Filter, Map, Pack
 from feedline.streams.applying import Apply, Function, Work
 from feedline.streams.plan import Plan, Shuffling
 from feedline.streams.source import Source
@@ -182,7 +182,9 @@ class IterableDataset(StreamBase):
     def batch(self, batch_size: int, *, drop_last_batch: bool = False) -> Self:
         """Make each `batch_size` rows into one row of lists."""
         size = checked_count("batch_size", batch_size)
-        return self._each_its_way(lambda plan, is_current: Group(plan, size, drop_last_batch, Piece.nested, is_current))
+        return self._each_its_way(
+            lambda plan, is_current: Group(plan, size, drop_last_batch, TableChunk.nested, is_current)
+        )
 
     def pack(self, length: int, columns: Names | None = None, drop_last: bool = True) -> Self:
         """Join token sequences end to end, and cut them into rows of `length`. Add any separator with `map` first.

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from feedline.core import buffers
 from feedline.core.errors import locate, missing_extra
+from feedline.core.memory import buffers
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError, size_of
 from feedline.execution.pickling import Pickled, dumps, dumps_by_value, pack_outcome
 

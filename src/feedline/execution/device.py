@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.core import buffers
-from feedline.core.destination import Untoned
+from feedline.core.destination import Unnormalized
+from feedline.core.memory import buffers
 from feedline.execution.executor import size_of
 
 _BACKGROUND_BYTES = 256 << 10  # A smaller batch is moved sooner than it is handed to a thread.
@@ -117,7 +117,7 @@ def _with_items(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
 
 def map_leaves(change: Callable[[Any], Any], batch: Any, method: str = "to") -> Any:
     """The same structure, in the same types. Whatever has a `method` of that name is a leaf, as tensors are."""
-    if type(batch) is Untoned or callable(getattr(batch, method, None)):
+    if type(batch) is Unnormalized or callable(getattr(batch, method, None)):
         return change(batch)
     if isinstance(batch, Mapping):
         return _with_values(batch, {key: map_leaves(change, value, method) for key, value in batch.items()})
@@ -170,7 +170,7 @@ class Mover:
 
     def _send(self, leaf: Any) -> Any:
         assert self._device is not None
-        if type(leaf) is Untoned:
+        if type(leaf) is Unnormalized:
             return leaf._replace(pixels=self._send(leaf.pixels)).finished()
         if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
             return leaf

@@ -14,8 +14,8 @@ import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from feedline.core import shared_memory
-from feedline.core.buffers import SMALL
+from feedline.core.memory import shared_memory
+from feedline.core.memory.buffers import SMALL
 from feedline.execution import channel, open_files, worker_process
 from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError
 from feedline.execution.pickling import dumps, dumps_for_new_process

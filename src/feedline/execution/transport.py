@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core import shared_memory
-from feedline.core.buffers import SMALL, BufferPool, address_of, current_pool, lease
+from feedline.core.memory import shared_memory
+from feedline.core.memory.buffers import SMALL, BufferPool, address_of, current_pool, lease
 from feedline.execution import channel
 from feedline.execution.pickling import dumps
 

@@ -15,8 +15,8 @@ from collections.abc import Iterable
 
 import torch
 
-from feedline.core import buffers
 from feedline.core.collate import stack_tensors
+from feedline.core.memory import buffers
 from feedline.core.torch_private import collate_fn_map, set_worker_info, stock_collators
 from feedline.execution import channel, open_files
 from feedline.execution.executor import Outcome, Worker, size_of

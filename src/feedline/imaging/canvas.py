@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from feedline.core import buffers, timing
-from feedline.core.arena import NO_ROOM, Room
-from feedline.core.batch import Batch, Column, Rows
+from feedline.core import timing
+from feedline.core.batch import ArrayBatch, Batch, Rows
 from feedline.core.errors import locate
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
+from feedline.core.memory.arena import NO_ROOM, Room
 from feedline.imaging.program import Program
 from feedline.imaging.steps import wrap
 from feedline.kernels import jpeg, ops, png
@@ -55,7 +56,7 @@ def as_sample(pixels: NDArray[Any], program: Program) -> Any:
     return Image.frombytes("RGB", size, np.ascontiguousarray(pixels.swapaxes(0, 1)).data, "raw", "RGB;L")
 
 
-class _Wrapped(Column):
+class _Wrapped(ArrayBatch):
     """Images that are `tv_tensors.Image` one by one. Stacked, they are a plain tensor, as in torchvision."""
 
     def rows(self) -> list[Any]:
@@ -66,7 +67,7 @@ class _Wrapped(Column):
 
     def merge(self, parts: Any, places: Any) -> Batch | None:
         merged = super().merge(parts, places)
-        return _Wrapped(merged.data) if isinstance(merged, Column) else None
+        return _Wrapped(merged.data) if isinstance(merged, ArrayBatch) else None
 
 
 class Canvas:
@@ -191,7 +192,7 @@ class Canvas:
     def finish(self) -> Batch:
         if self.odd or self.program.kind == "pil":
             return Rows([as_sample(self.odd.get(number, row), self.program) for number, row in enumerate(self.out)])
-        return _Wrapped(self.out) if self.program.wrapped else Column(self.out)
+        return _Wrapped(self.out) if self.program.wrapped else ArrayBatch(self.out)
 
 
 @functools.cache

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.core import buffers
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
 from feedline.imaging.canvas import Canvas, as_sample
 from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.steps import Steps, flatten, read, with_fresh_draws
@@ -38,7 +38,7 @@ def _pixels(image: Any, channels: int) -> Pixels:
     return np.ndarray((channels, image.height, image.width), np.uint8, data, 0, (1, channels * image.width, channels))
 
 
-def stack_untoned(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tuple[Pixels, Any] | None:
+def stack_unnormalized(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tuple[Pixels, Any] | None:
     """The images as one array, and the tone that `chain` would give them. None unless that is all it would do."""
     forms = set(map(_form, images))
     if len(forms) > 1 or (form := forms.pop()) is None:

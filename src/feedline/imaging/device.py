@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.core import buffers
-from feedline.core.batch import Batch, Column, Indices
-from feedline.core.destination import Destination, Untoned
+from feedline.core.batch import ArrayBatch, Batch, Indices
+from feedline.core.destination import Destination, Unnormalized
 from feedline.core.errors import locate, missing_extra
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
 from feedline.imaging.canvas import resolve
 from feedline.imaging.program import Program
 from feedline.kernels import ops, placing
@@ -34,15 +34,15 @@ def gpu_module(name: str) -> Any:
         raise missing_extra("cuda", error) from error
 
 
-class Toned(Column):
+class Toned(ArrayBatch):
     """Bytes that become floats once they are on the device."""
 
     def __init__(self, data: Any, tone: Any) -> None:
         super().__init__(data)
         self.tone = tuple(map(tuple, np.asarray(tone).tolist()))
 
-    def collate(self) -> Untoned:
-        return Untoned(super().collate(), self.tone)
+    def collate(self) -> Unnormalized:
+        return Unnormalized(super().collate(), self.tone)
 
     def rows(self) -> list[Any]:
         return list(self.collate().finished())
@@ -52,7 +52,7 @@ class Toned(Column):
 
     def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
         merged = super().merge(parts, places) if all(part.tone == self.tone for part in parts) else None
-        return Toned(merged.data, self.tone) if isinstance(merged, Column) else None
+        return Toned(merged.data, self.tone) if isinstance(merged, ArrayBatch) else None
 
 
 def as_bytes(program: Program, done: int | None = None) -> Program:
@@ -94,7 +94,7 @@ def render(program: Program, views: Views, key: RandomKey, device: torch.device,
     dtype = torch.float32 if program.kind == "floats" else torch.uint8
     out = torch.empty((len(views), program.channels, *program.size), dtype=dtype, device=device)
     gpu_module("gpu").render(torch.from_numpy(table).to(device), fills, tone, cubic, out)
-    return Column(out)
+    return ArrayBatch(out)
 
 
 def _view(offset: int, shape: Sequence[int], strides: Sequence[int], done: int) -> tuple[int, ...]:

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image
 
-from feedline.core import buffers, timing
+from feedline.core import timing
 from feedline.core.batch import Batch, Indices, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Planning, Traits
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
 from feedline.imaging.canvas import STAGING_BYTES, Canvas, load_kernels
 from feedline.imaging.chain import Chain
 from feedline.imaging.images import Images, names

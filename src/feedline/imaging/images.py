@@ -16,9 +16,9 @@ from feedline.core.indexed import Planning, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, load_kernels
-from feedline.imaging.chain import Chain, stack_untoned
+from feedline.imaging.chain import Chain, stack_unnormalized
 from feedline.imaging.program import Kind, Program, fuse
-from feedline.imaging.steps import Step, flatten, read
+from feedline.imaging.steps import Operation, flatten, read
 from feedline.kernels import ops, shelf
 
 _PIECE = 16  # Images rendered at once for a step that is called one by one, if their size is known.
@@ -48,7 +48,7 @@ class Transformed(ABC):
         self.chain = Chain(transform)
         planning.watch(self.chain.is_current)
         # A source may hold colour where grey is wanted, so the program starts from RGB and has one transform more.
-        opening = (Step(ops.GREY, args=(1,)),) if channels == 1 else ()
+        opening = (Operation(ops.GREY, args=(1,)),) if channels == 1 else ()
         self.opening = fuse((opening,), kind, 3)
         self.program = fuse((opening, *self.chain.steps), kind, 3)
         self.done = self.program.length - 1  # How many of the transforms are fused.
@@ -152,7 +152,7 @@ class Transformed(ABC):
         samples = list(self._samples(indices, key, end))
         if end is None:
             return Rows(samples)
-        if (untoned := stack_untoned(samples, self.chain.steps[end:])) is not None:
+        if (untoned := stack_unnormalized(samples, self.chain.steps[end:])) is not None:
             return device.Toned(*untoned)
         pairs = zip(indices.tolist(), samples, strict=True)
         return Rows([self._run(self.chain, index, sample, end, None) for index, sample in pairs])

@@ -19,7 +19,7 @@ from feedline.imaging.steps import (
     TO_RGB,
     UNWRAP,
     WRAP,
-    Step,
+    Operation,
     Steps,
     as_records,
     random_steps,
@@ -38,7 +38,7 @@ def _border_keeps_info() -> bool:
     return bool(ImageOps.expand(image, 1).info)
 
 
-def _keeps_info(step: Step) -> bool:
+def _keeps_info(step: Operation) -> bool:
     if step.op == ops.PAD:
         return step.method == ops.CONSTANT and _border_keeps_info()
     if step.op == ops.JITTER:  # Of its four parts, only saturation does.
@@ -112,7 +112,7 @@ def _rescale(program: Program, mean: tuple[float, ...], std: tuple[float, ...]) 
     )
 
 
-def _normalize(program: Program, step: Step) -> Program | None:
+def _normalize(program: Program, step: Operation) -> Program | None:
     mean = _per_channel(step.fill, program.channels)
     std = _per_channel(step.noise, program.channels)
     if program.kind != "floats" or mean is None or std is None:
@@ -126,7 +126,7 @@ def _normalize(program: Program, step: Step) -> Program | None:
     return replace(program, mean=mean, std=std, steps=steps)
 
 
-def _convert(program: Program, step: Step) -> Program | None:
+def _convert(program: Program, step: Operation) -> Program | None:
     kind, channels = program.kind, program.channels
     if step.op == TO_BYTES:
         takes = "pil" if step.method == FROM_PIL else "bytes"
@@ -141,7 +141,7 @@ def _convert(program: Program, step: Step) -> Program | None:
     return replace(program, wrapped=False)
 
 
-def _erase(program: Program, step: Step) -> Program | None:
+def _erase(program: Program, step: Operation) -> Program | None:
     fill = _per_channel(step.fill, program.channels)
     if fill is None or program.kind == "pil" or (program.kind == "bytes" and any(step.noise)):
         return None
@@ -149,7 +149,7 @@ def _erase(program: Program, step: Step) -> Program | None:
     return replace(program, steps=(*program.steps, step))
 
 
-def _fill_in_bytes(program: Program, step: Step) -> tuple[float, ...] | None:
+def _fill_in_bytes(program: Program, step: Operation) -> tuple[float, ...] | None:
     """The bytes that are written out as the step's fill, if there are any."""
     fill = _per_channel(tuple(value * program.scale for value in step.fill), program.channels)
     if program.std or fill is None or not all(0 <= value <= 255 and value == int(value) for value in fill):
@@ -157,7 +157,7 @@ def _fill_in_bytes(program: Program, step: Step) -> tuple[float, ...] | None:
     return fill
 
 
-def _extend(program: Program, step: Step) -> Program | None:
+def _extend(program: Program, step: Operation) -> Program | None:
     """`program` followed by `step`, or None if the kernel would not give what the step gives."""
     op, kind = step.op, program.kind
     if op in (TO_BYTES, TO_FLOATS, WRAP, UNWRAP):

@@ -54,7 +54,7 @@ _HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
 _METHODS = ("__call__", "forward", "get_params", "make_params", "transform", "_get_params", "_transform")
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """See `ops.STEP`."""
 
     op: int
@@ -67,10 +67,10 @@ class Step(NamedTuple):
     antialias: bool = True
 
 
-Steps = tuple[Step, ...]
+Steps = tuple[Operation, ...]
 
 
-def as_records(steps: Sequence[Step]) -> NDArray[Any]:
+def as_records(steps: Sequence[Operation]) -> NDArray[Any]:
     records = np.zeros(len(steps), ops.STEP)
     for number, step in enumerate(steps):
         args = step.args + (0,) * (8 - len(step.args))
@@ -87,7 +87,7 @@ def as_records(steps: Sequence[Step]) -> NDArray[Any]:
     return records
 
 
-def random_steps(steps: Sequence[Step]) -> list[int]:
+def random_steps(steps: Sequence[Operation]) -> list[int]:
     """The numbers of the steps that draw."""
     return [number for number, step in enumerate(steps) if step.op in RANDOM]
 
@@ -134,8 +134,8 @@ def _resize(t: Any) -> Steps:
     if t.max_size is not None and (len(size) == 2 or t.max_size <= size[0]):
         raise ValueError(f"max_size={t.max_size} needs a size that is one smaller number, not {t.size}")
     if len(size) == 2:
-        return (Step(ops.RESIZE, size[0], size[1], _filter(t), antialias=bool(t.antialias)),)
-    return (Step(ops.RESIZE, 0, 0, _filter(t), (size[0], t.max_size or 0), antialias=bool(t.antialias)),)
+        return (Operation(ops.RESIZE, size[0], size[1], _filter(t), antialias=bool(t.antialias)),)
+    return (Operation(ops.RESIZE, 0, 0, _filter(t), (size[0], t.max_size or 0), antialias=bool(t.antialias)),)
 
 
 def _fill(t: Any) -> tuple[float, ...]:
@@ -157,15 +157,15 @@ def _ratio(t: Any) -> tuple[float, ...]:
 
 
 def _pad(t: Any, padding: Any) -> Steps:
-    return (Step(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), _fill(t)),)
+    return (Operation(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), _fill(t)),)
 
 
 def _random_crop(t: Any) -> Steps:
     height, width = t.size
     if t.pad_if_needed:
-        crop = Step(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), _fill(t))
+        crop = Operation(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), _fill(t))
     else:  # It never pads. A CONSTANT would have a fill, and keep the step from fusing after a Normalize.
-        crop = Step(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
+        crop = Operation(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
     if t.padding is None:
         return (crop,)
     if ".v2." in type(t).__module__:  # v2 keeps left, right, top, bottom.
@@ -175,14 +175,14 @@ def _random_crop(t: Any) -> Steps:
 
 def _resized_crop(t: Any) -> Steps:
     args = floats(t.scale) + _ratio(t)
-    return (Step(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
+    return (Operation(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
 
 
 def _grey(t: Any) -> Steps:
     """torchvision's first version leaves a tensor of one channel as it is, even if three are asked for."""
     v1 = sys.modules.get("torchvision.transforms.transforms")
     is_v1 = v1 is not None and type(t) is v1.Grayscale
-    return (Step(ops.GREY, method=NEVER_WIDENS_TENSORS if is_v1 else 0, args=(t.num_output_channels,)),)
+    return (Operation(ops.GREY, method=NEVER_WIDENS_TENSORS if is_v1 else 0, args=(t.num_output_channels,)),)
 
 
 def _jitter(t: Any) -> Steps:
@@ -192,48 +192,48 @@ def _jitter(t: Any) -> Steps:
         *(t.saturation or (1, 1)),
         *(t.hue or (0, 0)),
     )
-    return (Step(ops.JITTER, method=_BLENDS_ROUND, args=ranges),)
+    return (Operation(ops.JITTER, method=_BLENDS_ROUND, args=ranges),)
 
 
 def _erase(t: Any) -> Steps:
     args = (*floats(t.scale), *_ratio(t), t.p)
     if t.value is None or isinstance(t.value, str):
-        return (Step(ops.ERASE, args=args, noise=(1.0,)),)
-    return (Step(ops.ERASE, args=args, fill=floats(t.value)),)
+        return (Operation(ops.ERASE, args=args, noise=(1.0,)),)
+    return (Operation(ops.ERASE, args=args, fill=floats(t.value)),)
 
 
 def _to_floats(dtype: Any, scale: bool) -> Steps | None:
     if dtype is torch.uint8:
-        return (Step(TO_BYTES, method=FROM_TENSOR),)
+        return (Operation(TO_BYTES, method=FROM_TENSOR),)
     if dtype is torch.float32:
-        return (Step(TO_FLOATS, args=(255 if scale else 1,)),)
+        return (Operation(TO_FLOATS, args=(255 if scale else 1,)),)
     return None
 
 
 def _to_tensor(t: Any) -> Steps | None:
     conversion = _to_floats(torch.get_default_dtype(), scale=True)
-    return None if conversion is None else (Step(TO_BYTES, method=FROM_PIL), *conversion)
+    return None if conversion is None else (Operation(TO_BYTES, method=FROM_PIL), *conversion)
 
 
 _READERS: dict[str, Callable[[Any], Steps | None]] = {
     "Resize": _resize,
-    "CenterCrop": lambda t: (Step(ops.CENTER_CROP, t.size[0], t.size[1]),),
+    "CenterCrop": lambda t: (Operation(ops.CENTER_CROP, t.size[0], t.size[1]),),
     "RandomCrop": _random_crop,
     "RandomResizedCrop": _resized_crop,
-    "RandomHorizontalFlip": lambda t: (Step(ops.HFLIP, args=(t.p,)),),
-    "RandomVerticalFlip": lambda t: (Step(ops.VFLIP, args=(t.p,)),),
+    "RandomHorizontalFlip": lambda t: (Operation(ops.HFLIP, args=(t.p,)),),
+    "RandomVerticalFlip": lambda t: (Operation(ops.VFLIP, args=(t.p,)),),
     "Pad": lambda t: _pad(t, t.padding),
     "Grayscale": _grey,
     "ColorJitter": _jitter,
     "RandomErasing": _erase,
-    "Normalize": lambda t: (Step(NORMALIZE, fill=floats(t.mean), noise=floats(t.std)),),
-    "PILToTensor": lambda t: (Step(TO_BYTES, method=FROM_PIL),),
+    "Normalize": lambda t: (Operation(NORMALIZE, fill=floats(t.mean), noise=floats(t.std)),),
+    "PILToTensor": lambda t: (Operation(TO_BYTES, method=FROM_PIL),),
     "ToTensor": _to_tensor,
     "ConvertImageDtype": lambda t: _to_floats(t.dtype, scale=True),
     "ToDtype": lambda t: _to_floats(t.dtype, t.scale),
-    "ToImage": lambda t: (Step(WRAP),),
-    "ToPureTensor": lambda t: (Step(UNWRAP),),
-    "RGB": lambda t: (Step(TO_RGB),),
+    "ToImage": lambda t: (Operation(WRAP),),
+    "ToPureTensor": lambda t: (Operation(UNWRAP),),
+    "RGB": lambda t: (Operation(TO_RGB),),
     "Identity": lambda t: (),
 }
 

@@ -16,7 +16,7 @@ from feedline.core.indexed import is_unpatched
 from feedline.imaging import unfused
 from feedline.imaging.canvas import load_kernels
 from feedline.imaging.chain import Chain
-from feedline.imaging.steps import PADDINGS, Step, Steps, borders, floats, read_as
+from feedline.imaging.steps import PADDINGS, Operation, Steps, borders, floats, read_as
 from feedline.kernels import ops
 
 Size = int | Sequence[int]
@@ -179,7 +179,7 @@ class RandomCrop(_Moving):
     @staticmethod
     def get_params(img: Any, output_size: Sequence[int]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
-        return unfused.draw_box(Step(ops.RANDOM_CROP, *_pair(output_size)), img)
+        return unfused.draw_box(Operation(ops.RANDOM_CROP, *_pair(output_size)), img)
 
 
 class RandomResizedCrop(_Moving):
@@ -203,14 +203,14 @@ class RandomResizedCrop(_Moving):
     @staticmethod
     def get_params(img: Any, scale: Sequence[float], ratio: Sequence[float]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
-        return unfused.draw_box(Step(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio)), img)
+        return unfused.draw_box(Operation(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio)), img)
 
     def _steps_from_params(self, img: Any) -> Steps:
         top, left, height, width = self.get_params(img, self.scale, self.ratio)
         rows, columns = unfused.size_of(img)
         margins = floats((-left, -top, left + width - columns, top + height - rows))  # Negative padding crops.
         (step,) = read_as(self._name, self)
-        return Step(ops.PAD, 0, 0, ops.CONSTANT, margins), step._replace(op=ops.RESIZE, args=())
+        return Operation(ops.PAD, 0, 0, ops.CONSTANT, margins), step._replace(op=ops.RESIZE, args=())
 
 
 class RandomHorizontalFlip(_Moving):

@@ -16,11 +16,11 @@ from PIL import Image, ImageEnhance
 from torch.nn import functional
 
 from feedline.imaging.canvas import resolve
-from feedline.imaging.steps import PADDINGS, Step, Steps, as_records, random_steps, with_fresh_draws
+from feedline.imaging.steps import PADDINGS, Operation, Steps, as_records, random_steps, with_fresh_draws
 from feedline.kernels import ops
 
 Box = tuple[int, int, int, int]  # Top, left, height, width.
-Moves = list[tuple[int, Step, Box, float]]  # Each with its op, its step and its amount.
+Moves = list[tuple[int, Operation, Box, float]]  # Each with its op, its step and its amount.
 _ENHANCERS: dict[int, Callable[[Image.Image], Any]] = {
     ops.BRIGHTNESS: ImageEnhance.Brightness,
     ops.CONTRAST: ImageEnhance.Contrast,
@@ -61,7 +61,7 @@ def draw(steps: Steps, height: int, width: int) -> Moves:
     return _moves(steps, with_fresh_draws(records, random), height, width)
 
 
-def draw_box(step: Step, image: Any) -> Box:
+def draw_box(step: Operation, image: Any) -> Box:
     """Where a step that begins with a crop would crop this image."""
     _, _, box, _ = draw((step,), *size_of(image))[0]
     return box
@@ -81,18 +81,18 @@ def apply(steps: Steps, image: Any, mode: str = "", inplace: bool = False) -> An
     return image
 
 
-def _fill(step: Step, channels: int) -> tuple[float, ...]:
+def _fill(step: Operation, channels: int) -> tuple[float, ...]:
     if len(step.fill) not in (1, channels):
         raise ValueError(f"Cannot fill an image of {channels} channels with the {len(step.fill)} values {step.fill}")
     return (step.fill * channels)[:channels]
 
 
-def _repeated(step: Step, start: int, size: int, padded: int) -> NDArray[np.int64]:
+def _repeated(step: Operation, start: int, size: int, padded: int) -> NDArray[np.int64]:
     """The rows or columns that make up a padded axis."""
     return np.pad(np.arange(size), (-start, padded - size + start), _PADDING_NAMES[step.method])
 
 
-def _move_image(image: Image.Image, op: int, step: Step, box: Box, amount: float) -> Image.Image:
+def _move_image(image: Image.Image, op: int, step: Operation, box: Box, amount: float) -> Image.Image:
     top, left, height, width = box
     if op == ops.CROP:
         return image.crop((left, top, left + width, top + height))
@@ -115,7 +115,7 @@ def _move_image(image: Image.Image, op: int, step: Step, box: Box, amount: float
     return _pad_image(image, step, box)
 
 
-def _pad_image(image: Image.Image, step: Step, box: Box) -> Image.Image:
+def _pad_image(image: Image.Image, step: Operation, box: Box) -> Image.Image:
     top, left, height, width = box
     if step.method == ops.CONSTANT:
         fill = _fill(step, len(image.getbands()))
@@ -149,13 +149,13 @@ def _resize_tensor(image: torch.Tensor, size: tuple[int, ...], mode: str, antial
     return result.to(image.dtype).reshape(*image.shape[:-2], *size)
 
 
-def _by_channel(step: Step, image: torch.Tensor) -> torch.Tensor:
+def _by_channel(step: Operation, image: torch.Tensor) -> torch.Tensor:
     fill = _fill(step, image.shape[-3] if image.ndim > 2 else 1)
     values = torch.tensor(fill, dtype=torch.float64).to(image.dtype).to(image.device)
     return values[:, None, None] if image.ndim > 2 else values
 
 
-def _erase(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
+def _erase(image: torch.Tensor, step: Operation, box: Box) -> torch.Tensor:
     top, left, height, width = box
     values = torch.randn(*image.shape[-3:-2], height, width) if step.noise[0] else _by_channel(step, image)
     image[..., top : top + height, left : left + width] = values
@@ -185,7 +185,7 @@ def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
     return value - spread * torch.minimum(angle, 4 - angle).clamp(0, 1)
 
 
-def _pad_tensor(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
+def _pad_tensor(image: torch.Tensor, step: Operation, box: Box) -> torch.Tensor:
     """torch's own padding is the quickest, but takes only some modes, types and shapes."""
     top, left, height, width = box
     rows, columns = image.shape[-2:]
@@ -202,7 +202,7 @@ def _pad_tensor(image: torch.Tensor, step: Step, box: Box) -> torch.Tensor:
     return image[..., _repeated(step, top, rows, height), :][..., _repeated(step, left, columns, width)]
 
 
-def _move_tensor(image: torch.Tensor, op: int, step: Step, box: Box, amount: float) -> torch.Tensor:
+def _move_tensor(image: torch.Tensor, op: int, step: Operation, box: Box, amount: float) -> torch.Tensor:
     top, left, height, width = box
     if op == ops.CROP:
         return image[..., top : top + height, left : left + width]

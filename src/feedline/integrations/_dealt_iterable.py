@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.utils.data as stock
 
-from feedline.core import generators
 from feedline.core.digest import digest
 from feedline.core.keys import derive
+from feedline.core.user_code import generators
 from feedline.data._feeds.hooks import items_of
 from feedline.streams.dealing import Dealing
 

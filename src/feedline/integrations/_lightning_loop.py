@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from feedline.core import generators
 from feedline.core.reshuffled import Reshuffled
+from feedline.core.user_code import generators
 from feedline.data import DataLoader
 from feedline.data._loader.epochs import Epochs, note_of
 from feedline.data._loader.feed import own_generators

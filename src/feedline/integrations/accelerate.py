@@ -15,10 +15,10 @@ import torch.utils.data as stock
 from accelerate import Accelerator, data_loader
 from accelerate.utils import gather_object, synchronize_rng_states
 
-from feedline.core.generators import pack_state, unpack_state
 from feedline.core.host import rank_and_world_size
 from feedline.core.keys import derive, draw_seed
 from feedline.core.reshuffled import Reshuffled
+from feedline.core.user_code.generators import pack_state, unpack_state
 from feedline.data import DataLoader
 from feedline.data._feeds import is_stream
 from feedline.data._loader.epochs import note_of

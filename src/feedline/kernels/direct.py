@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from feedline.core import buffers
+from feedline.core.memory import buffers
 
 # By Pillow's name for a layout: the bytes of a pixel, the place of red, and the step to green.
 _LAYOUTS = {"L": (1, 0, 0), "RGB": (3, 0, 1), "RGBX": (4, 0, 1), "RGBA": (4, 0, 1)}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from nvidia import nvimgcodec
 
-from feedline.core.buffers import address_of
+from feedline.core.memory.buffers import address_of
 from feedline.kernels.decode import most_pixels
 from feedline.kernels.jpeg import whole_and_orientation
 

@@ -10,7 +10,7 @@ from numba import carray
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from feedline.core.arena import Room
+from feedline.core.memory.arena import Room
 from feedline.kernels import ops
 from feedline.kernels.colour import adjust, grey
 from feedline.kernels.draw import new_moves, resolve, scramble, uniform

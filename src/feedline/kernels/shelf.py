@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core.arena import LEDGER_LINES, Room
+from feedline.core.memory.arena import LEDGER_LINES, Room
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import atomic_add, observe, publish, words_at
 from feedline.kernels.planes import Image, copy_into

@@ -8,9 +8,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from feedline.core import generators, timing
-from feedline.core.effects import Effects
+from feedline.core import timing
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
+from feedline.core.user_code import generators
+from feedline.core.user_code.effects import Effects
 from feedline.execution.pickling import PackedError
 from feedline.streams.draws import FollowingUser, UnitDraws
 from feedline.streams.plan import Local, Plan, Shuffling

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from feedline.core import generators
 from feedline.core.digest import digest
-from feedline.core.held_generators import LibraryGenerators, set_state, state_of
 from feedline.core.keys import UserSeeds, draw_seed
+from feedline.core.user_code import generators
+from feedline.core.user_code.held_generators import LibraryGenerators, set_state, state_of
 
 
 def user_seeds() -> UserSeeds:

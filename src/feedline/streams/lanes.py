@@ -18,7 +18,7 @@ import numpy as np
 from feedline.core.batch import Indices
 
 Spans = list[tuple[int, int]]
-Piece = tuple[int, int, int]  # A block's number in the permuted order, and the start and the stop of its rows.
+BlockRows = tuple[int, int, int]  # A block's number in the permuted order, and the start and the stop of its rows.
 _WINDOW_BYTES = 256 << 20  # Blocks beyond those that the user has asked for are mixed in up to this.
 _MOST_BYTES = 1 << 30  # A window that has its rows takes no further block past this.
 _FIRST_WINDOWS = 16  # The first layout kept a lane at this many windows.
@@ -57,9 +57,9 @@ def unread(total: int, cuts: Sequence[Sequence[int]]) -> Sequenced:
     return left
 
 
-class Window(NamedTuple):
+class BlockWindow(NamedTuple):
     start: int  # Its first place.
-    pieces: list[Piece]
+    pieces: list[BlockRows]
 
     @property
     def stop(self) -> int:
@@ -88,19 +88,19 @@ class WindowSize(NamedTuple):
         return rows >= self.rows and (blocks >= self.blocks or nbytes >= most_bytes)
 
 
-def pieces_of(edges: Indices, start: int, stop: int) -> list[Piece]:
+def pieces_of(edges: Indices, start: int, stop: int) -> list[BlockRows]:
     """Those of the lane from `start` to `stop`. `edges` are the places at which the blocks begin."""
     first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
     bounds = enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first)
     return [(block, max(start, low) - low, min(high, stop) - low) for block, (low, high) in bounds]
 
 
-def windows(pieces: Sequence[Piece], nbytes: Indices, start: int, size: WindowSize) -> Iterator[Window]:
+def windows(pieces: Sequence[BlockRows], nbytes: Indices, start: int, size: WindowSize) -> Iterator[BlockWindow]:
     """Those of a lane that begins at the place `start`."""
-    window, rows, weight = Window(start, []), 0, 0
+    window, rows, weight = BlockWindow(start, []), 0, 0
     for piece, more in zip(pieces, nbytes[[block for block, _, _ in pieces]].tolist(), strict=True):
         window.pieces.append(piece)
         rows, weight = rows + piece[2] - piece[1], weight + more
         if piece is pieces[-1] or size.is_met(rows, len(window.pieces), weight):
             yield window
-            window, rows, weight = Window(window.start + rows, []), 0, 0
+            window, rows, weight = BlockWindow(window.start + rows, []), 0, 0

@@ -19,7 +19,7 @@ from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 
 if TYPE_CHECKING:
-    from feedline.core.effects import Effects
+    from feedline.core.user_code.effects import Effects
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from feedline.core.stream import Chunks, Context, Cursor
 from feedline.streams import lanes
 
 if TYPE_CHECKING:
-    from feedline.core.effects import Effects
+    from feedline.core.user_code.effects import Effects
 
 SHARD, BLOCK, ROWS, BYTES = range(4)  # The columns of a catalog.
 _QUEUED = 8  # Blocks beyond those being read, or a window if that is more, so that no thread runs dry.
@@ -104,7 +104,7 @@ class CountedShards(Shards):
             queued,
         )
 
-    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.Window]) -> Iterator[Any]:
+    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.BlockWindow]) -> Iterator[Any]:
         """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
         jobs = ((Span.of(blocks[number]), rows) for window in windows for number, *rows in window.pieces)
         reads = self.read_ahead(context, jobs, max(len(windows[0].pieces) if windows else 0, _QUEUED))

@@ -21,7 +21,7 @@ from feedline.streams.plan import Lot, Part, Plan, Shuffling, Stride, Window
 from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShards, SequentialShards, Shards, Span
 
 if TYPE_CHECKING:
-    from feedline.core.effects import Effects
+    from feedline.core.user_code.effects import Effects
 
 _PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
 
@@ -219,7 +219,7 @@ class Source(Plan):
 
     def _windows(
         self, context: Context, edges: Indices, nbytes: Indices, start: int, stop: int
-    ) -> Iterator[lanes.Window]:
+    ) -> Iterator[lanes.BlockWindow]:
         """Those of one lane. A reshuffle permutes its blocks, and leaves it the same rows."""
         assert self.shuffling is not None
         pieces, size = lanes.pieces_of(edges, start, stop), lanes.WindowSize(1)
@@ -230,7 +230,7 @@ class Source(Plan):
             size = rule(self.shuffling.buffer_size, self.shuffling.inputs, len(pieces))
         return lanes.windows(pieces, nbytes, start, size)
 
-    def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.Window, int, int]]]:
+    def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.BlockWindow, int, int]]]:
         """The permuted blocks, and from `row` on the windows that this part reads, with the places that it takes."""
         assert self.shuffling is not None
         blocks = self._blocks()

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import generators
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Demand, Reader
+from feedline.core.user_code import generators
 from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
 
 _NEAR_END = 2048  # Within this many rows of the end of a `take`, user code runs only on the rows that it needs.

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from feedline.core.digest import digest
-from feedline.core.held_generators import HeldState
 from feedline.core.host import joined_ranks
 from feedline.core.indexed import Traits
 from feedline.core.stream import Context, Runner, run_inline
 from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe
+from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.iterable.inline import SharedDraws
 from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
 from feedline.data._loader.explain import same_for_any_worker_count
@@ -28,7 +28,7 @@ from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
 from feedline.datapipes._holding import Cached, Prefetch, Store
 from feedline.datapipes._lazy import END, by_chunks, keeps_state, lazily, within
-from feedline.datapipes._pipe import Opaque, Setting, quorum_of, shuffles
+from feedline.datapipes._pipe import Opaque, Setting, rank_sync_of, shuffles
 from feedline.datapipes._stage import Stage, batched, mapping, piecewise, then
 from feedline.datapipes._steps import Pinned, Regroup, has_mark
 from feedline.datapipes._user_code import UserCode
@@ -101,7 +101,7 @@ class _BatchesOnDemand(PlannedBatches):
         self.knows_its_end = False
 
     def next(self) -> tuple[Any, Position] | None:
-        if (coming := self._peek()) is None or isinstance(coming, Exception) or self.quorum is not None:
+        if (coming := self._peek()) is None or isinstance(coming, Exception) or self.rank_sync is not None:
             return super().next()
         (batch, mark), self._coming = coming, None
         self._at = Position(self._at.batches + 1, mark[1], mark)
@@ -174,7 +174,7 @@ class PipeFeed(Feed):
     def _epoch_of_first_rank(self, epoch: int) -> int:
         """Ranks that leave a pass at different batches count their epochs differently."""
         number = torch.tensor(epoch)
-        dist.broadcast(number, src=0, group=self.resources.quorum.group)
+        dist.broadcast(number, src=0, group=self.resources.rank_sync.group)
         return int(number)
 
     def _runner(self, settings: Settings, plan: Plan, worker_seed: int, workers: Workers) -> tuple[Runner, bool]:
@@ -233,7 +233,7 @@ class PipeFeed(Feed):
             marked=_marked(batches, rows, settings.batch_size or 1, workers.tally.stages),
             save_mark=save_mark,
             endless=plan.endless,
-            quorum=quorum_of(plan) or (self.resources.quorum if settings.stop_together else None),
+            rank_sync=rank_sync_of(plan) or (self.resources.rank_sync if settings.stop_together else None),
         )
 
     def identity(self, settings: Settings) -> Identity:
@@ -290,6 +290,6 @@ class PipeFeed(Feed):
         promises = {"each sample once": once, "same for any worker count": randomness, "exact resume": resume}
         promises["resume on other ranks"] = "no"
         if self.ranks(settings)[1] > 1:
-            together = settings.stop_together or quorum_of(plan) is not None
+            together = settings.stop_together or rank_sync_of(plan) is not None
             promises["equal steps on all ranks"] = "yes: all stop with the first" if together else "no (see fullsync)"
         return Description(tuple(map(_step_line, steps)), placement, promises)

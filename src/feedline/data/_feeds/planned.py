@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from feedline.core.quorum import Quorum
+from feedline.core.rank_sync import RankSync
 from feedline.core.stream import Runner, run_inline
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.passes import Batches, Position, State
@@ -81,11 +81,11 @@ class PlannedBatches(Batches):
     marked: Iterator[tuple[Any, Mark]]
     save_mark: Callable[[Mark], State]
     endless: bool
-    quorum: Quorum | None = None  # Set if the ranks stop together.
+    rank_sync: RankSync | None = None  # Set if the ranks stop together.
     most_rows: int | None = None  # Those of the largest rank, if it is known that this one is to wait for it.
 
     def __post_init__(self) -> None:
-        self.knows_its_end = self.quorum is None
+        self.knows_its_end = self.rank_sync is None
         self._at = self.start
         self._coming: Any = None
 
@@ -112,16 +112,16 @@ class PlannedBatches(Batches):
             return None
         (batch, mark), self._coming = coming, None
         alone = self.most_rows is None or mark[2] >= self.most_rows
-        last = alone and self.quorum is None and self._peek() is None
+        last = alone and self.rank_sync is None and self._peek() is None
         self._at = Position(self._at.batches + 1, mark[1], mark, last)
         return batch, self._at
 
     def _all_ranks_have(self, has_batch: bool) -> bool:
-        if self.quorum is None or self.feed.ranks(self.settings)[1] == 1:
+        if self.rank_sync is None or self.feed.ranks(self.settings)[1] == 1:
             return has_batch
         if not dist.is_initialized():
             raise RuntimeError("To stop the ranks together, torch.distributed must be initialised.")
-        return self.quorum.all(has_batch)
+        return self.rank_sync.all(has_batch)
 
     def _leave_rest(self) -> None:
         """Count the rows that this rank had left when another ran out. They may have no end, so that has a bound."""

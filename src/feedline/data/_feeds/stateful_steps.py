@@ -19,8 +19,8 @@ from torch.utils.data import get_worker_info
 from feedline.core.batch import Indices
 from feedline.core.stream import Chunks, Context, Cursor, Demand, Runner, run_inline
 from feedline.core.torch_private import WorkerInfo
-from feedline.datasets.stream_layouts import Layouts
-from feedline.datasets.stream_passes import PassStart, keeps_state, shares_state
+from feedline.datasets._stream.layouts import Layouts
+from feedline.datasets._stream.passes import PassStart, keeps_state, shares_state
 from feedline.streams.dealing import Deal
 from feedline.streams.plan import Abreast, Plan, Step
 

@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core import buffers, generators, timing
+from feedline.core import timing
 from feedline.core.batch import Batch
 from feedline.core.destination import Destination
-from feedline.core.held_generators import HeldState
 from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Traits
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
 from feedline.core.stream import Context, Demand, Reader, Runner, run_inline
 from feedline.core.torch_private import WorkerInfo
+from feedline.core.user_code import generators
+from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.cutting import Cutter, Share
 from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
 from feedline.data._feeds.stateful_steps import (
@@ -33,10 +35,10 @@ from feedline.data._loader.passes import Batches, Delivered, Pass, Position, Sta
 from feedline.data._loader.placement import Placement, has_own_collate_fn, place_work
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers, collate_batch
+from feedline.datasets._iterable_base import Reached
+from feedline.datasets._stream.layouts import FIRST
+from feedline.datasets._stream.passes import PassStart, has_generator, shares_rows, shares_state
 from feedline.datasets.iterable import IterableDataset
-from feedline.datasets.iterable_base import Reached
-from feedline.datasets.stream_layouts import FIRST
-from feedline.datasets.stream_passes import PassStart, has_generator, shares_rows, shares_state
 from feedline.execution.dispatch import Dispatcher
 from feedline.streams.dealing import Deal
 from feedline.streams.draws import user_seeds
@@ -259,7 +261,7 @@ class StreamFeed(Feed):
             marked=_one_by_one(groups, workers.tally.stages),
             save_mark=order.save,
             endless=plan.endless,
-            quorum=self.resources.quorum if settings.stop_together else None,
+            rank_sync=self.resources.rank_sync if settings.stop_together else None,
             most_rows=None if share is None or settings.drop_last else share.most,
         )
 

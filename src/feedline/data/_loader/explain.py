@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from feedline.core.arena import Arena
+from feedline.core.memory.arena import Arena
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.placement import Placement
 from feedline.data._loader.settings import Settings

@@ -107,7 +107,7 @@ class Feed(ABC):
             generator = settings.generator
             if settings.order_seed is not None:
                 generator = torch.Generator().manual_seed(run.seed_for(settings.order_seed, "pipe"))
-            group = self.resources.quorum.group if shared and joined_ranks()[1] > 1 else None
+            group = self.resources.rank_sync.group if shared and joined_ranks()[1] > 1 else None
             run.pipe_seed = share_seed_between_ranks(generator, group)
         return run.pipe_seed
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from feedline.core.arena import Arena
-from feedline.core.buffers import BufferPool
 from feedline.core.destination import Destination
 from feedline.core.indexed import Planning
-from feedline.core.quorum import Quorum
+from feedline.core.memory.arena import Arena
+from feedline.core.memory.buffers import BufferPool
+from feedline.core.rank_sync import RankSync
 from feedline.data._loader.placement import Place
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.stats import Tally
@@ -43,7 +43,7 @@ class Resources:
         self._persistent: Executor | None = None
         self._reclaim: weakref.WeakMethod[Callable[[], None]] | None = None
         self.planning = Planning()
-        self.quorum = Quorum()
+        self.rank_sync = RankSync()
         self.tally: Tally | None = None  # Of the latest pass.
         self.skipped: dict[str, Any] = {}
         self.left_over = 0

@@ -8,9 +8,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.core import generators
 from feedline.core.host import rank_and_world_size
 from feedline.core.reshuffled import Reshuffled
+from feedline.core.user_code import generators
 from feedline.data._loader.epochs import Epochs
 from feedline.data._loader.feed import Feed, Identity, own_generators
 from feedline.data._loader.passes import State

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core import buffers
 from feedline.core.batch import Batch
 from feedline.core.collate import default_collate
 from feedline.core.errors import locate
+from feedline.core.memory import buffers
 from feedline.core.torch_private import WorkerInfo, set_worker_info
 from feedline.data._loader.placement import InitFn, Place, Placement
 from feedline.data._loader.resources import Resources

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline.core.collate import default_collate
-from feedline.core.effects import Trailing
+from feedline.core.user_code.effects import Trailing
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import copied
 from feedline.datapipes._pipe import Setting

@@ -20,7 +20,7 @@ from feedline.datapipes._stage import Op, mapping, then
 from feedline.datapipes._steps import Expand
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
-from feedline.storage.csv_layout import Layout, sniff
+from feedline.storage.formats.csv_layout import Layout, sniff
 from feedline.storage.remote import redact
 from feedline.streams.plan import Plan
 

@@ -6,7 +6,7 @@ import math
 from contextvars import ContextVar
 from typing import Any
 
-from feedline.core.quorum import Quorum
+from feedline.core.rank_sync import RankSync
 from feedline.datapipes._checks import at_least, pipe
 from feedline.datapipes._holding import Cached, Prefetch, Store
 from feedline.datapipes._pipe import Setting, Synced
@@ -61,10 +61,10 @@ class FullSync(IterDataPipe[Any]):
     timeout: float = 1800
 
     def __post_init__(self) -> None:
-        self._quorum = Quorum(self.timeout)
+        self._rank_sync = RankSync(self.timeout)
 
     def _plan(self, setting: Setting) -> Plan:
-        return Synced(setting.plan(self.datapipe), self._quorum)
+        return Synced(setting.plan(self.datapipe), self._rank_sync)
 
 
 @pipe

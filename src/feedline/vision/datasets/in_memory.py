@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.core.batch import Batch, Column, Indices, Rows
+from feedline.core.batch import ArrayBatch, Batch, Indices, Rows
 from feedline.core.indexed import Indexed, Planning, as_it_is_now, behaves_as
 from feedline.imaging.arrays import ImageArray, holds_images
 from feedline.vision.datasets.base import Transform, VisionDataset, holds_plainly
@@ -35,8 +35,8 @@ class LabelledArray(Labelled):
         array = labels.numpy() if is_tensor else labels
         if type(array) is np.ndarray and array.dtype == np.int64 and array.ndim == 1:
             if self.int_labels:
-                return Column(array[indices], "python")
-            return Column(array[indices], "tensor" if is_tensor else "numpy")
+                return ArrayBatch(array[indices], "python")
+            return ArrayBatch(array[indices], "tensor" if is_tensor else "numpy")
         picked = map(labels.__getitem__, indices.tolist())
         return Rows(list(map(int, picked) if self.int_labels else picked))
 

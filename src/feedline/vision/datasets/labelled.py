@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from feedline.core.batch import Batch, Column, Indices, Record, Rows
+from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Traits
 from feedline.core.keys import RandomKey
@@ -27,7 +27,7 @@ class Labelled:
 
     def _take_labels(self, indices: Indices) -> Batch:
         labels = self.labels[indices]
-        return Rows(labels.tolist()) if labels.dtype == object else Column(labels, "python")
+        return Rows(labels.tolist()) if labels.dtype == object else ArrayBatch(labels, "python")
 
     def _target(self, index: int, label: Any) -> Any:
         assert self.target_transform is not None

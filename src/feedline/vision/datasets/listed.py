@@ -16,10 +16,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.imaging.files import all_grey
-from feedline.storage.csv_cells import CsvCells
-from feedline.storage.csv_layout import sniff
-from feedline.storage.encodings import SAMPLE_BYTES
 from feedline.storage.files import DataFile
+from feedline.storage.formats.csv_cells import CsvCells
+from feedline.storage.formats.csv_layout import sniff
+from feedline.storage.formats.encodings import SAMPLE_BYTES
 from feedline.storage.paths import PathList
 from feedline.vision.datasets.base import FileDataset, Transform, number_classes
 from feedline.vision.datasets.folder import IMG_EXTENSIONS

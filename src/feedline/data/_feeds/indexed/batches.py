@@ -13,9 +13,9 @@ import torch
 from feedline.core.indexed import Indexed
 from feedline.data._feeds.hooks import Precaution, has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.fetch import CopyState, DeviceFetcher, Fetcher, Job, Report
-from feedline.data._feeds.indexed.orders import DrawnOrder, IteratedOrder, Order, Step
+from feedline.data._feeds.indexed.orders import DrawnOrder, IteratedOrder, NextIndices, Order
 from feedline.data._feeds.indexed.sampling import Sampling
-from feedline.data._feeds.indexed.sources import Called
+from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.passes import Batches, Pass, Position, State
 from feedline.data._loader.placement import Placement, needed_init_fn
@@ -68,7 +68,7 @@ class IndexedBatches(Batches):
         self._worker_seed = run.draw_base_seed(settings, settings.seed)
         self._fetcher = self._make_fetcher(source, placement)
         self._key = feed.random_key(settings, run)
-        self._steps: Iterator[Step] | None = None
+        self._steps: Iterator[NextIndices] | None = None
         self._asked, self._asked_samples = run.position.batches, run.position.samples
         self._skipped = saved.get("skipped", 0)
         self._deferred: Exception | None = None
@@ -97,10 +97,10 @@ class IndexedBatches(Batches):
             return DeviceFetcher(setup, settings.collate_fn, source, planning, *how, mover.working)
         return Fetcher(setup, settings.collate_fn, source, planning, *how)
 
-    def _open(self) -> Iterator[Step]:
+    def _open(self) -> Iterator[NextIndices]:
         order, fetcher, ahead = self._order, self._fetcher, self._settings.ahead
         # A short list is quicker to send than an array.
-        as_lists = isinstance(fetcher.source, Called) and (self._settings.batch_size or 1) <= 128
+        as_lists = isinstance(fetcher.source, CalledSource) and (self._settings.batch_size or 1) <= 128
         self._steps = order.open(as_lists)
         self._expected = 0 if order.steps is None else (self._asked + order.steps) * (self._sampling.batch_size or 1)
         self._exhausted = self._asked + order.exhausted_at - ahead if order.exhausted_at else _NEVER
@@ -123,7 +123,7 @@ class IndexedBatches(Batches):
             memory=_DEVICE_BYTES if isinstance(fetcher, DeviceFetcher) else None,
         )
 
-    def _job(self, worker: int, step: Step) -> tuple[Job, tuple[int, int, Any, bool]]:
+    def _job(self, worker: int, step: NextIndices) -> tuple[Job, tuple[int, int, Any, bool]]:
         """The job of a step, and what its batch will have reached."""
         indices, count, cursor, last = step
         copy, first = None, self._asked_samples

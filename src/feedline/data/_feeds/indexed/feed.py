@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from feedline.core.digest import digest
-from feedline.core.held_generators import HeldState
 from feedline.core.indexed import Indexed, Planning, Traits
+from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.hooks import has_hooks
 from feedline.data._feeds.indexed.batches import IndexedBatches
 from feedline.data._feeds.indexed.planner import plan

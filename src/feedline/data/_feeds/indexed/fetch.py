@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.core import buffers, generators, timing
+from feedline.core import timing
 from feedline.core.batch import Batch, merge
 from feedline.core.collate import default_collate
-from feedline.core.destination import Untoned
+from feedline.core.destination import Unnormalized
 from feedline.core.errors import describe, locate
-from feedline.core.held_generators import HeldState, LibraryGenerators
 from feedline.core.indexed import Indexed, Planning, as_indices
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
+from feedline.core.user_code import generators
+from feedline.core.user_code.held_generators import HeldState, LibraryGenerators
 from feedline.data._feeds.hooks import has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.planner import plan
-from feedline.data._feeds.indexed.sources import Called
+from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.workers import WorkerSetup, collate_batch
 from feedline.execution.device import SideStream
 from feedline.execution.executor import Outcome, WorkerDiedError
@@ -67,7 +69,7 @@ Job = tuple[Any, int, int, CopyState | None]
 
 def _emptied(batch: Any) -> Any:
     """A collated batch of one sample, without that sample."""
-    if type(batch) is Untoned:
+    if type(batch) is Unnormalized:
         return batch._replace(pixels=batch.pixels[:0])
     if isinstance(batch, Mapping):
         return {key: _emptied(value) for key, value in batch.items()}
@@ -202,12 +204,12 @@ class Fetcher:
                 return self.setup.dataset[indices]
             except Exception as error:
                 raise locate(error, f"in sample {indices} of {type(self.setup.dataset).__name__}")
-        if isinstance(self.source, Called):
+        if isinstance(self.source, CalledSource):
             return self.source.call(indices.tolist() if self.drawn and type(indices) is np.ndarray else indices)
         ready = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1 and len(indices)
         array = indices if ready else as_indices(indices)
         if array is None:
-            return Called(self.setup.dataset).call(indices)
+            return CalledSource(self.setup.dataset).call(indices)
         return self.source.take(array, RandomKey(seed, range(position, position + len(array))))
 
     def _collate(self, samples: Any) -> Any:

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 import torch.utils.data as stock
 
-from feedline.core import generators
 from feedline.core.digest import digest
 from feedline.core.keys import draw_seed
+from feedline.core.user_code import generators
 from feedline.data import distributed
 from feedline.data import sampler as ours
 from feedline.data._feeds.hooks import Precaution, has_hooks, items_of, load_into, state_from
@@ -27,7 +27,7 @@ from feedline.data._feeds.indexed.sampling import Sampling
 from feedline.data._loader.passes import State
 
 # The indices of a batch, their count, the order's cursor after them, and whether no batch is expected to follow.
-Step = tuple[Any, int, Any, bool]
+NextIndices = tuple[Any, int, Any, bool]
 
 
 class DrawnOrder:
@@ -61,7 +61,7 @@ class DrawnOrder:
             return torch.Generator().manual_seed(self._origin)
         return torch.Generator().set_state(generators.unpack_state(self._origin))
 
-    def open(self, as_lists: bool) -> Iterator[Step]:
+    def open(self, as_lists: bool) -> Iterator[NextIndices]:
         sampling, draw = self._sampling, self._sampling.draw
         assert draw is not None
         order, size = draw(sampling.sampler, self._generator(), self._world), sampling.batch_size or 1
@@ -75,7 +75,7 @@ class DrawnOrder:
         self.exhausted_at = max(len(order) - first, 0) // size + 1
         return self._steps(order, first, longest, world, as_lists)
 
-    def _steps(self, order: Any, first: int, longest: int, world: int, as_lists: bool) -> Iterator[Step]:
+    def _steps(self, order: Any, first: int, longest: int, world: int, as_lists: bool) -> Iterator[NextIndices]:
         sampling, done = self._sampling, 0
         batched, size, resizes = sampling.batched, sampling.next_size(), sampling.resizes
         least, left = size if sampling.drop_last else 1, len(order) - first
@@ -207,7 +207,7 @@ class IteratedOrder:
         copied = type(items[0]) is list or (sampling.batched and not hasattr(items[0], "__len__"))
         return list(items[0]) if copied else items[0], False
 
-    def open(self, as_lists: bool) -> Iterator[Step]:
+    def open(self, as_lists: bool) -> Iterator[NextIndices]:
         if self._sampling.batch_size is not None:
             self._open_sampler()
         self._mark(1)
@@ -233,7 +233,7 @@ class IteratedOrder:
                 "global generators all through the epoch, give the loader a seed=."
             )
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[NextIndices]:
         last = None if self.steps is None else self._at.jobs + self.steps
         while not self._at.ran_out:
             at, found = self._at, self._next_job()

@@ -16,7 +16,16 @@ import torch.utils.data as stock
 from feedline.core.collate import collates_as_stock
 from feedline.core.indexed import Indexed, Planning, as_indices, as_it_is_now, behaves_as
 from feedline.core.stacking import fields_of
-from feedline.data._feeds.indexed.sources import ByRows, Called, Following, Joined, Listed, Picked, Rowwise, Zipped
+from feedline.data._feeds.indexed.sources import (
+    ArraySource,
+    ByRows,
+    CalledSource,
+    ConcatSource,
+    Following,
+    ListSource,
+    StackSource,
+    SubsetSource,
+)
 from feedline.data.dataset import ConcatDataset, TensorDataset
 
 _PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
@@ -41,10 +50,10 @@ def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | Non
     source, listed = _plan_part(_watched(subset, "dataset", planning), planning), _watched(subset, "indices", planning)
     indices = planning.keep(listed, lambda: as_indices(listed)) if type(listed) in (list, range) else as_indices(listed)
     # User code must get the kind of index that it would get from torch, such as a tensor.
-    if indices is None or (isinstance(source, Called) and type(listed[0]) is not int):
+    if indices is None or (isinstance(source, CalledSource) and type(listed[0]) is not int):
         return None
     by_name = type(listed[0]) is not int and getattr(source, "known_as", None) is not None
-    picked = Picked(source, indices, Called(subset) if by_name else None)
+    picked = SubsetSource(source, indices, CalledSource(subset) if by_name else None)
     picked.listed = listed if planning.live and type(listed) is list else None
     return picked
 
@@ -55,11 +64,11 @@ def _plan_rows(data: Any, planning: Planning) -> Indexed:
         planning.watch(lambda: tensor.data_ptr() == address)
     if planning.collated and not planning.live and data.nbytes <= max(_LABEL_BYTES * len(data), _SMALL_BYTES):
         data = as_it_is_now(data)
-    return Rowwise(data, planning.destination)
+    return ArraySource(data, planning.destination)
 
 
 def _watched(dataset: Any, name: str, planning: Planning) -> Any:
-    """An attribute that the plan copies. A subset's list is too long to compare, so `Picked` reads it as it goes."""
+    """An attribute that the plan copies. A subset's list is too long to compare, so it is read as it is used."""
     value = getattr(dataset, name)
     planning.watch(lambda: getattr(dataset, name) is value)
     if name != "indices" and type(value) is list:
@@ -72,7 +81,7 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if hasattr(type(dataset), "__plan__"):
         return dataset.__plan__(planning)
     if type(dataset) in (list, tuple, range) and dataset and (size := _plain_bytes(dataset[0])) is not None:
-        return Listed(
+        return ListSource(
             as_it_is_now(dataset) if planning.collated and not planning.live else dataset, planning.collated, size
         )
     if _is_dense(dataset):
@@ -80,20 +89,22 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     if behaves_as(dataset, TensorDataset) or behaves_as(dataset, stock.TensorDataset):
         tensors = _watched(dataset, "tensors", planning)
         dense = tensors and all(map(_is_dense, tensors))
-        return Zipped([_plan_rows(tensor, planning) for tensor in tensors]) if dense else None
+        return StackSource([_plan_rows(tensor, planning) for tensor in tensors]) if dense else None
     if behaves_as(dataset, stock.Subset):
         return _plan_subset(dataset, planning)
     if behaves_as(dataset, ConcatDataset) or behaves_as(dataset, stock.ConcatDataset):
         parts = _watched(dataset, "datasets", planning)
-        return Joined([_plan_part(part, planning) for part in parts], _watched(dataset, "cumulative_sizes", planning))
+        return ConcatSource(
+            [_plan_part(part, planning) for part in parts], _watched(dataset, "cumulative_sizes", planning)
+        )
     if behaves_as(dataset, stock.StackDataset):
         parts = _watched(dataset, "datasets", planning)
         if isinstance(parts, dict):
-            return Zipped([_plan_part(part, planning) for part in parts.values()], list(parts))
-        return Zipped([_plan_part(part, planning) for part in parts])
+            return StackSource([_plan_part(part, planning) for part in parts.values()], list(parts))
+        return StackSource([_plan_part(part, planning) for part in parts])
     modules = {kind.__module__ for kind in type(dataset).__mro__}
     if "datasets.arrow_dataset" in modules:
-        from feedline.datasets.hf import plan_theirs
+        from feedline.datasets._io.hf import plan_theirs
 
         return plan_theirs(dataset, planning)
     if "torchvision.datasets.vision" in modules:
@@ -107,7 +118,7 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
 
 def _plan_part(dataset: Any, planning: Planning) -> Indexed:
     source = _plan_known(dataset, planning)
-    return Called(dataset, planning.collated) if source is None else source
+    return CalledSource(dataset, planning.collated) if source is None else source
 
 
 def _plan_in_worker(dataset: Any, planning: Planning) -> Indexed:
@@ -119,8 +130,8 @@ def plan(dataset: Any, planning: Planning) -> Indexed:
     own_collators = planning.collated and not collates_as_stock()
     source = _plan_part(dataset, planning)
     if own_collators:
-        source = Called(dataset) if type(source) is Called else ByRows(source)
+        source = CalledSource(dataset) if type(source) is CalledSource else ByRows(source)
     planning.calls_user_code = bool(source.traits().user_code)
-    if planning.live or isinstance(source, Called) or (planning.collated and not planning.calls_user_code):
+    if planning.live or isinstance(source, CalledSource) or (planning.collated and not planning.calls_user_code):
         return source
     return Following(source, planning.is_current, functools.partial(_plan_in_worker, dataset, planning))

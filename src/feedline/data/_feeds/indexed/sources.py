@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core import buffers
-from feedline.core.batch import Batch, Column, Indices, Record, Rows, merge
+from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows, merge
 from feedline.core.destination import Destination
 from feedline.core.errors import locate
 from feedline.core.indexed import Indexed, Traits, in_range
 from feedline.core.keys import RandomKey
+from feedline.core.memory import buffers
 from feedline.core.stacking import has_large_arrays, stack
 
 _PROBES = 64  # Rows of a tensor that go into its identity.
@@ -35,7 +35,7 @@ def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
     return None if owner is not dataset and hasattr(type(owner), "__plan__") else many
 
 
-class Called:
+class CalledSource:
     """A dataset that is indexed as written. `collated` says that its samples will go through `default_collate`."""
 
     def __init__(self, dataset: Any, collated: bool = False) -> None:
@@ -78,11 +78,11 @@ class Called:
         dataset = self.dataset
         identity = [type(dataset).__name__, len(dataset) if hasattr(type(dataset), "__len__") else None]
         if isinstance(dataset, torch.utils.data.Subset):
-            return [*identity, np.asarray(dataset.indices), *Called(dataset.dataset).identity()]
+            return [*identity, np.asarray(dataset.indices), *CalledSource(dataset.dataset).identity()]
         return identity
 
 
-class Listed(Called):
+class ListSource(CalledSource):
     """A list of ready samples. Indexing it runs no user code, so it needs neither seeding nor processes."""
 
     def __init__(self, samples: Sequence[Any], collated: bool, sample_bytes: int) -> None:
@@ -93,7 +93,7 @@ class Listed(Called):
         return Traits(("a list of ready samples",), sample_bytes=self._sample_bytes)
 
 
-class Rowwise:
+class ArraySource:
     """The rows of one dense tensor or NumPy array."""
 
     def __init__(self, data: torch.Tensor | np.ndarray, destination: Destination | None = None) -> None:
@@ -111,7 +111,7 @@ class Rowwise:
         return self.data.nbytes // max(len(self.data), 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rowwise, (self.data,)
+        return ArraySource, (self.data,)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -119,22 +119,22 @@ class Rowwise:
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         data, array = self.data, self._array
         if self.destination is not None and array is not None and (copy := self.destination.copy_of(data)) is not None:
-            return Column(copy.index_select(0, torch.from_numpy(in_range(indices, len(data))).to(copy.device)))
+            return ArrayBatch(copy.index_select(0, torch.from_numpy(in_range(indices, len(data))).to(copy.device)))
         form: Any = "numpy" if data is array else "tensor"
         if array is not None and not array.flags.c_contiguous:  # `take` would copy all of it first.
-            return Column(np.ascontiguousarray(array[indices]), form)
+            return ArrayBatch(np.ascontiguousarray(array[indices]), form)
         if array is not None and self._row_bytes * len(indices) < buffers.SMALL:
-            return Column(array.take(indices, 0), form)
+            return ArrayBatch(array.take(indices, 0), form)
         indices = in_range(indices, len(data))
         if array is None:
             assert isinstance(data, torch.Tensor)
-            return Column(data.index_select(0, torch.from_numpy(indices).to(data.device)))
+            return ArrayBatch(data.index_select(0, torch.from_numpy(indices).to(data.device)))
         out = buffers.empty((len(indices), *array.shape[1:]), array.dtype)
         if isinstance(data, torch.Tensor) and out.nbytes > 1 << 20:  # torch copies on several threads.
             torch.index_select(data, 0, torch.from_numpy(indices), out=torch.from_numpy(out))
         else:
             array.take(indices, 0, out, "clip")  # The default mode would fill a copy of `out`.
-        return Column(out, form)
+        return ArrayBatch(out, form)
 
     def traits(self) -> Traits:
         on_cpu = self._array is not None or self.data.device == torch.device("cpu")
@@ -185,10 +185,10 @@ class Following(_Wrapping):
         return self.source.take(indices, key)
 
 
-class Picked:
-    """A subset. Saved states know some by the name that they have when they are `Called`."""
+class SubsetSource:
+    """A subset. Saved states know some by the name that they have when they are `CalledSource`."""
 
-    def __init__(self, source: Indexed, indices: Indices, known_as: Called | None = None) -> None:
+    def __init__(self, source: Indexed, indices: Indices, known_as: CalledSource | None = None) -> None:
         self.source, self.indices, self.known_as = source, indices, known_as
         self.listed: list[int] | None = None  # The user's own list, where an edit must show in the next batch.
 
@@ -209,11 +209,11 @@ class Picked:
 
 def _ask_singly(source: Indexed) -> None:
     """torch's `ConcatDataset` never calls a part's `__getitems__`, which may thus return a finished batch."""
-    if isinstance(source, Called):
+    if isinstance(source, CalledSource):
         source.singly = True
-    elif isinstance(source, Picked):
+    elif isinstance(source, SubsetSource):
         _ask_singly(source.source)
-    elif isinstance(source, Zipped):
+    elif isinstance(source, StackSource):
         for field in source.sources:
             _ask_singly(field)
 
@@ -229,7 +229,7 @@ def _split_among(edges: np.ndarray, indices: np.ndarray) -> list[tuple[int, np.n
     return [(int(parts[a]), order[a:b], inner[a:b]) for a, b in itertools.pairwise(cuts)]
 
 
-class Joined:
+class ConcatSource:
     """Sources end to end."""
 
     def __init__(self, sources: Sequence[Indexed], ends: Sequence[int]) -> None:
@@ -257,7 +257,7 @@ class Joined:
         return ["joined", *(source.identity() for source in self.sources)]
 
 
-class Zipped:
+class StackSource:
     """Sources side by side."""
 
     def __init__(self, sources: Sequence[Indexed], names: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.core.generators import Snapshot
+from feedline.core.user_code.generators import Snapshot
 from feedline.data._feeds.hooks import has_hooks
 from feedline.data._loader.passes import State
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from feedline.core.digest import digest
-from feedline.core.held_generators import HeldState
 from feedline.core.indexed import Traits
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
+from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.hooks import has_hooks
 from feedline.data._feeds.iterable.cursor import CopyCursor, HookStates
 from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening

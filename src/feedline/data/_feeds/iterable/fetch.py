@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import ChainDataset, IterDataPipe, graph, graph_settings
 
-from feedline.core import generators
 from feedline.core.digest import digest
 from feedline.core.errors import locate
-from feedline.core.held_generators import LibraryGenerators
 from feedline.core.torch_private import unwrap_pipe
+from feedline.core.user_code import generators
+from feedline.core.user_code.held_generators import LibraryGenerators
 from feedline.data._feeds.hooks import Precaution, has_hooks, items_of, load_into, state_from
 from feedline.data._feeds.iterable.cursor import CopyCursor, HookStates
 from feedline.data._feeds.iterable.watching import WatchedInfo, changes, set_worker_count

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from feedline.core import buffers, generators
-from feedline.core.generators import Snapshot
+from feedline.core.memory import buffers
+from feedline.core.user_code import generators
+from feedline.core.user_code.generators import Snapshot
 from feedline.data._feeds.hooks import Precaution
 from feedline.data._feeds.iterable.cursor import CopyCursor, carried_over
 from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from torch.utils.data import get_worker_info
 
-from feedline.core.reachable import is_users, names_in, reachable
 from feedline.core.torch_private import WorkerInfo
+from feedline.core.user_code.reachable import is_users, names_in, reachable
 
 _IDENTIFYING = frozenset({"id", "num_workers", "seed", "__dict__"})
 _OTHER_WAYS = frozenset({"current_process", "getpid"})

@@ -1,0 +1,1 @@
+"""The memory that batches and caches are made in."""

@@ -1,0 +1,1 @@
+"""Making new tables and columns, in memory or in the cache."""

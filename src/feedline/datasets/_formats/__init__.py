@@ -1,0 +1,1 @@
+"""Between Arrow and the values that users give and get: Python objects, arrays, tensors, images and sounds."""

@@ -1,0 +1,1 @@
+"""Tables from and to files, the Hub and other libraries."""

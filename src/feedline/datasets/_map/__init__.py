@@ -1,0 +1,1 @@
+"""`map` and `filter` on a table, and deciding when their results can be reused."""

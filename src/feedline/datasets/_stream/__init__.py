@@ -1,0 +1,1 @@
+"""The chunks, shards and steps of a stream of table rows."""

@@ -1,0 +1,266 @@
+"""Some rows of a stream. A column is Arrow as it was read, or the objects that user code has made."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.batch import Indices
+from feedline.core.indexed import Planning
+from feedline.core.names import checked
+from feedline.datasets._build.columns import common_features
+from feedline.datasets._formats.encoding import Block, encode_columns
+from feedline.datasets._formats.formatting import Format, Formatter
+from feedline.datasets._formats.source import TableSource
+from feedline.datasets._table.casting import make_lists
+from feedline.datasets._table.gathering import Gatherer
+from feedline.datasets.features import Features, List, Objects, decoding, storage_type
+from feedline.storage.types import one_array
+
+_OBJECTS = Objects()
+
+
+class _Gap(enum.Enum):
+    ABSENT = enum.auto()
+
+
+ABSENT = _Gap.ABSENT  # In a column of objects, the cell of a row that has no such key. In a batch it becomes None.
+
+
+class _Cells:
+    """What `TableSource` needs of a column."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def take(self, rows: Any) -> list[Any]:
+        part = self.data[rows.start : rows.stop]
+        if type(part) is list:
+            return [part]
+        return [chunk for chunk in part.chunks if len(chunk)] or [pa.nulls(0, part.type)]
+
+
+def _from_stream(data: Any, objects: dict[str, list[Any]], features: dict[str, Any], length: int) -> TableChunk:
+    table = pa.ipc.open_stream(data).read_all()
+    return TableChunk({name: objects[name] if name in objects else table[name] for name in features}, features, length)
+
+
+class TableChunk:
+    def __init__(self, columns: dict[str, Any], features: Mapping[str, Any], length: int) -> None:
+        self.columns, self.features, self.length = columns, features, length
+
+    @classmethod
+    def of(cls, table: pa.Table, features: Mapping[str, Any]) -> TableChunk:
+        return cls(dict(zip(table.column_names, table.columns, strict=True)), features, len(table))
+
+    @classmethod
+    def of_objects(cls, columns: Mapping[str, Sequence[Any]], length: int) -> TableChunk:
+        return cls({name: list(cells) for name, cells in columns.items()}, dict.fromkeys(columns, _OBJECTS), length)
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[Mapping[str, Any]]) -> TableChunk:
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
+        return cls.of_objects({name: [row.get(name, ABSENT) for row in rows] for name in names}, len(rows))
+
+    @classmethod
+    def empty(cls, features: Features) -> TableChunk:
+        return cls.of(pa.schema(features.type).empty_table(), features)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A slice of Arrow data would pickle all that it was cut from."""
+        objects = {name: cells for name, cells in self.columns.items() if type(cells) is list}
+        table = pa.table({name: cells for name, cells in self.columns.items() if name not in objects})
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return _from_stream, (
+            sink.getvalue(),
+            objects,
+            {name: self.features[name] for name in self.columns},
+            self.length,
+        )
+
+    @functools.cached_property
+    def views(self) -> dict[str, _Cells]:
+        return {name: _Cells(cells) for name, cells in self.columns.items()}
+
+    @property
+    def has_objects(self) -> bool:
+        return any(type(cells) is list for cells in self.columns.values())
+
+    @functools.cached_property
+    def uneven(self) -> list[str]:
+        """The columns that some rows lack."""
+        lists = ((name, cells) for name, cells in self.columns.items() if type(cells) is list)
+        return [name for name, cells in lists if any(map(operator.is_, cells, itertools.repeat(ABSENT)))]
+
+    def runs(self) -> Iterator[TableChunk]:
+        """Its rows, cut wherever their keys change."""
+        if not self.uneven:
+            yield self
+            return
+        start, gaps = 0, ([cell is ABSENT for cell in self.columns[name]] for name in self.uneven)
+        for lacks, rows in itertools.groupby(zip(*gaps, strict=True)):
+            stop = start + sum(1 for _ in rows)
+            yield self.cut(start, stop).without(list(itertools.compress(self.uneven, lacks)))
+            start = stop
+
+    def filled(self) -> TableChunk:
+        """With None wherever a row lacks a column."""
+        cells = {name: [None if cell is ABSENT else cell for cell in self.columns[name]] for name in self.uneven}
+        return TableChunk(self.columns | cells, self.features, self.length) if cells else self
+
+    def with_columns(self, names: Iterable[str]) -> TableChunk:
+        """Every row has these columns, and has them first. Those that it lacked are None."""
+        missing = {name: [None] * self.length for name in names if name not in self.columns}
+        piece = self.filled().updated(TableChunk.of_objects(missing, self.length))
+        return piece.only({**dict.fromkeys(names), **piece.columns})
+
+    def source(self, format: Format, planning: Planning | None = None) -> TableSource:
+        """A piece has all that this needs of a table."""
+        return TableSource(self.filled(), format, planning)  # type: ignore[arg-type]
+
+    def check(self, names: Any) -> list[str]:
+        return checked(names, self.columns)
+
+    def only(self, names: Any) -> TableChunk:
+        listed = self.check(names)
+        return TableChunk(
+            {name: self.columns[name] for name in listed}, {name: self.features[name] for name in listed}, self.length
+        )
+
+    def without(self, names: Any) -> TableChunk:
+        removed = self.check(names)
+        return self.only([name for name in self.columns if name not in removed])
+
+    def renamed(self, mapping: Mapping[str, str]) -> TableChunk:
+        self.check(mapping)
+        names = {mapping.get(name, name): name for name in self.columns}
+        if len(names) < len(self.columns):
+            raise ValueError(f"Renaming {dict(mapping)} would give two of the columns {list(self.columns)} one name.")
+        return TableChunk(
+            {new: self.columns[old] for new, old in names.items()},
+            {new: self.features[old] for new, old in names.items()},
+            self.length,
+        )
+
+    def updated(self, other: TableChunk) -> TableChunk:
+        return TableChunk(
+            self.columns | other.columns,
+            {**self.features, **other.features},
+            other.length if other.columns else self.length,
+        )
+
+    def cast(self, features: Mapping[str, Any]) -> TableChunk:
+        """These columns as Arrow, under these features."""
+        self.check(features)
+        block = encode_columns(self.only(features).filled().columns, features, origin="the stream")
+        return self.updated(TableChunk.of(block.table, block.features))
+
+    def decoding(self, enable: bool) -> TableChunk:
+        return TableChunk(self.columns, decoding(self.features, enable), self.length)
+
+    def conformed(self, features: Features) -> TableChunk:
+        return TableChunk.of(self.block().conform(features), features)
+
+    def block(self) -> Block:
+        """All as Arrow."""
+        known = {name: self.features[name] for name, cells in self.columns.items() if type(cells) is not list}
+        return encode_columns(self.filled().columns, known, origin="the stream")
+
+    def arrow(self, rows: range) -> pa.Table:
+        return self.cut(rows.start, rows.stop).block().table
+
+    def objects(self, name: str) -> list[Any]:
+        cells = self.columns.get(name, [ABSENT] * self.length)
+        if type(cells) is list:
+            return cells
+        return Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
+
+    def cut(self, start: int, stop: int) -> TableChunk:
+        if start == 0 and stop == self.length:
+            return self
+        return TableChunk(
+            {name: cells[start:stop] for name, cells in self.columns.items()}, self.features, stop - start
+        )
+
+    @functools.cached_property
+    def _gatherers(self) -> dict[str, Gatherer]:
+        return {name: Gatherer(cells) for name, cells in self.columns.items() if type(cells) is not list}
+
+    def pick(self, indices: Indices) -> TableChunk:
+        if len(indices) == 0:
+            return self.cut(0, 0)
+        columns = {
+            name: list(map(cells.__getitem__, indices.tolist()))
+            if type(cells) is list
+            else pa.chunked_array(self._gatherers[name].take(indices))
+            for name, cells in self.columns.items()
+        }
+        return TableChunk(columns, self.features, len(indices))
+
+    @classmethod
+    def join(cls, pieces: Sequence[TableChunk]) -> TableChunk:
+        """An Arrow column that some lack is None there."""
+        if len(pieces) == 1:
+            return pieces[0]
+        first, length = pieces[0], sum(map(len, pieces))
+        if all(piece.features is first.features for piece in pieces) and not first.has_objects:
+            chunks = {
+                name: [chunk for piece in pieces for chunk in piece.columns[name].chunks] for name in first.columns
+            }
+            return cls(
+                {n: pa.chunked_array(chunks[n], cells.type) for n, cells in first.columns.items()},
+                first.features,
+                length,
+            )
+        columns, features = dict[str, Any](), {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(piece.columns for piece in pieces)):
+            kinds = [piece.features[name] for piece in pieces if name in piece.columns]
+            if any(type(kind) is Objects for kind in kinds):
+                columns[name] = [cell for piece in pieces for cell in piece.objects(name)]
+                features[name] = _OBJECTS
+                continue
+            alike = all(kind is kinds[0] or kind == kinds[0] for kind in kinds)
+            features[name] = kinds[0] if alike else common_features([Features({name: kind}) for kind in kinds])[name]
+            kind = storage_type(features[name])
+            parts = [
+                piece.columns[name].cast(kind).chunks if name in piece.columns else [pa.nulls(piece.length, kind)]
+                for piece in pieces
+            ]
+            columns[name] = pa.chunked_array(itertools.chain(*parts), kind)
+        return cls(columns, features, length)
+
+    def nested(self, size: int) -> TableChunk:
+        """Each `size` rows as one row of lists."""
+        offsets = np.append(np.arange(0, self.length, size), self.length)
+        columns, features = dict[str, Any](), dict[str, Any]()
+        for name, cells in self.filled().columns.items():
+            if type(cells) is list:
+                columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]
+                features[name] = _OBJECTS
+            else:
+                features[name] = List(self.features[name])
+                columns[name] = pa.chunked_array([make_lists(offsets, one_array(cells), features[name], None)])
+        return TableChunk(columns, features, len(offsets) - 1)
+
+
+def beside(pieces: Sequence[TableChunk | None]) -> TableChunk:
+    """Side by side. A stream that has ended gives None."""
+    present = [piece for piece in pieces if piece is not None]
+    names = [name for piece in present for name in piece.columns]
+    if len(set(names)) < len(names) or len(present) < len(pieces) or len(set(map(len, present))) > 1:
+        raise ValueError(f"Side by side, streams need different columns and equal lengths. The columns are {names}.")
+    return functools.reduce(TableChunk.updated, present)

@@ -1,0 +1,46 @@
+"""A stream's rows, as the user gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.core.batch import Batch, Rows
+from feedline.core.destination import Destination
+from feedline.core.indexed import Planning
+from feedline.core.keys import RandomKey
+from feedline.datasets._formats.formatting import Format, is_media
+from feedline.datasets._formats.source import TableSource
+from feedline.datasets._stream.chunk import TableChunk
+
+
+class Reading:
+    """The last step: from pieces to rows or a `Batch`, under a format."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
+    @property
+    def user_code(self) -> bool:
+        transform = self.format.options.get("transform")
+        if not isinstance(transform, Mapping):
+            return transform is not None
+        from feedline.imaging.images import fuses_whole
+
+        return not all(map(fuses_whole, transform.values()))
+
+    def is_heavy(self, piece: TableChunk) -> bool:
+        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, piece.features.values()))
+
+    def source(self, piece: TableChunk) -> TableSource:
+        return piece.source(self.format)
+
+    def batch(self, piece: TableChunk, key: RandomKey, destination: Destination | None = None) -> Batch:
+        if piece.uneven and self.format.type != "custom":
+            return Rows([row for run in piece.runs() for row in self.batch(run, key).rows()])
+        return piece.source(self.format, Planning(None, destination)).read(range(len(piece)), key)
+
+    def rows(self, piece: TableChunk, key: RandomKey) -> list[Any]:
+        if self.format.gives_frames:
+            return [self.source(piece).batch(range(len(piece)))]
+        return self.batch(piece, key).rows()

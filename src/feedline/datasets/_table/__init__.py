@@ -1,0 +1,1 @@
+"""Arrow columns behind an index, and picking their rows."""
