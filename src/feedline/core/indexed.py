@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,12 +20,19 @@ T = TypeVar("T")
 _READING = ("__getitem__", "__getitems__", "__len__")
 
 
+class SlowPath(NamedTuple):
+    """A part of the user's code that is called as written. It needs seeding, and holds the GIL."""
+
+    name: str
+    advice: str = ""  # The rest of a sentence that begins with the name, and says what would be quicker.
+
+
 @dataclass(frozen=True)
 class Traits:
     """What the loader needs to know to choose an executor, and to explain itself."""
 
     notes: tuple[str, ...] = ()  # What runs, a line each.
-    user_code: tuple[str, ...] = ()  # The parts that are called as written. They need seeding, and hold the GIL.
+    user_code: tuple[SlowPath, ...] = ()
     sample_bytes: int = 0  # Roughly how much memory making one sample goes through.
     draws: bool = False  # Whether `take` uses its key.
     immutable: bool = False  # Whether no one could tell if it were read ahead.

@@ -20,7 +20,7 @@ from feedline.data._feeds import feed_for, is_pipe
 from feedline.data._feeds.indexed.fetch import Skipped
 from feedline.data._loader import state
 from feedline.data._loader.epochs import Epochs, Holder, note_of
-from feedline.data._loader.explain import explain, slow_paths
+from feedline.data._loader.explain import explain
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.hosts import RECORD, Host, hosted
 from feedline.data._loader.iterator import LoaderIterator
@@ -83,7 +83,9 @@ class DataLoader(stock.DataLoader[T]):
     _borrowed_seed: int | None = None  # A `seed` that the user did not give: it was drawn, or came with a state.
     _seed_fixes_order = True  # Whether such a seed decides the order too.
     _early: LoaderIterator[Any] | None = None  # The first pass, if a state was asked for before it.
-    _host: Host | None = None  # The framework that runs it, which knows how many batches it has trained on.
+    _host: Host[DataLoader[T]] | None = (
+        None  # The framework that runs it, which knows how many batches it has trained on.
+    )
     _host_record: dict[str, Any] | None = None  # What such a framework had noted in the state that was loaded.
 
     def __init__(
@@ -246,7 +248,7 @@ class DataLoader(stock.DataLoader[T]):
         """The speed of the running or last epoch, where its time went, and what the bottleneck is."""
         if (tally := self._resources.tally) is None:
             raise RuntimeError("There are no figures yet. Iterate over the loader first.")
-        return tally.stats(self._settings(), self._resources.planning, slow_paths(tally.user_code))
+        return tally.stats(self._settings(), self._resources.planning)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""

@@ -14,7 +14,7 @@ from PIL import Image
 from feedline.core import timing
 from feedline.core.batch import Batch, Indices, Rows
 from feedline.core.errors import locate
-from feedline.core.indexed import Planning, Traits
+from feedline.core.indexed import Planning, SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.imaging.canvas import STAGING_BYTES, Canvas, load_kernels
@@ -131,7 +131,8 @@ class LoadedFiles:
 
     def traits(self) -> Traits:
         steps = self.chain.transforms
-        return Traits((f"image by image: {names(steps)}",), (f"the image loader {names(steps[:1])}",))
+        advice = "runs file by file. Without loader=, files are decoded without the GIL, and cached."
+        return Traits((f"image by image: {names(steps)}",), (SlowPath(f"the image loader {names(steps[:1])}", advice),))
 
     def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[Any]:
         for path in map(self.paths.__getitem__, indices.tolist()):

@@ -12,7 +12,7 @@ from PIL import Image, ImageFile
 
 from feedline.core.batch import Batch, Indices, Rows
 from feedline.core.errors import locate
-from feedline.core.indexed import Planning, Traits, in_range
+from feedline.core.indexed import Planning, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
 from feedline.imaging.canvas import Canvas, load_kernels
@@ -89,7 +89,8 @@ class Transformed(ABC):
             notes.append(f"image by image: {names(self.rest)}")
         elif self.destination is not None:
             notes.append(f"images are {self._way_there()} {self.destination.device}")
-        user_code = (f"the transform {names(self.rest[:1])}",) if self.rest else ()
+        advice = "is not fused, and runs image by image. Use a step that is fused, or put it after those that are."
+        user_code = (SlowPath(f"the transform {names(self.rest[:1])}", advice),) if self.rest else ()
         return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:

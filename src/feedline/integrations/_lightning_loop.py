@@ -20,9 +20,10 @@ from feedline.core.user_code import generators
 from feedline.data import DataLoader
 from feedline.data._loader.epochs import Epochs, note_of
 from feedline.data._loader.feed import own_generators
-from feedline.data._loader.hosts import RECORD, Bookmark, bookmark
+from feedline.data._loader.hosts import RECORD
 from feedline.data._loader.iterator import LoaderIterator
 from feedline.data._loader.passes import Pass, State
+from feedline.integrations._bookmarks import Bookmark, bookmark
 from feedline.integrations._lightning_fit import Fit, Restart, Saved, samplers_given_the_epoch
 
 

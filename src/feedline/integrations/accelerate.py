@@ -23,9 +23,9 @@ from feedline.data import DataLoader
 from feedline.data._feeds import is_stream
 from feedline.data._loader.epochs import note_of
 from feedline.data._loader.feed import own_generators
-from feedline.data._loader.hosts import Bookmark, bookmark
 from feedline.data._loader.iterator import LoaderIterator
 from feedline.data._loader.passes import State
+from feedline.integrations._bookmarks import Bookmark, bookmark
 from feedline.integrations._callers import is_called_by
 from feedline.integrations._dealing import agreed, deal_items, deal_samples, dealing_for, is_divided, synchronizes
 from feedline.integrations._dealt_iterable import DealtIterable

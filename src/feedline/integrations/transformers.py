@@ -14,8 +14,8 @@ import transformers
 from transformers.trainer_utils import has_length
 
 from feedline.data import DataLoader
-from feedline.data._loader.hosts import Bookmark
 from feedline.datasets import Dataset
+from feedline.integrations._bookmarks import Bookmark
 from feedline.integrations.accelerate import PreparedLoader, prepare_without_hooks, skip_first_batches
 
 _NAME = "feedline"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from feedline.core.digest import digest
 from feedline.core.host import joined_ranks
-from feedline.core.indexed import Traits
+from feedline.core.indexed import SlowPath, Traits
 from feedline.core.stream import Context, Runner, run_inline
 from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe
@@ -22,7 +22,7 @@ from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
 from feedline.data._loader.explain import same_for_any_worker_count
 from feedline.data._loader.feed import Description, Feed, Identity
 from feedline.data._loader.passes import Batches, Pass, Position, State
-from feedline.data._loader.placement import Placement, has_own_collate_fn, place_work
+from feedline.data._loader.placement import COLLATE_FN, Placement, has_own_collate_fn, place_work
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
@@ -145,9 +145,10 @@ class PipeFeed(Feed):
     def _placement(self, settings: Settings, plan: Plan) -> Placement:
         stages = [step for step in plan.walk() if isinstance(step, Stage) and not step.in_order]
         ops = [op for stage in stages for op in (stage.ops[:-1] if stage is plan else stage.ops)]  # The last collates.
-        user_code = [f"the pipe's {op.name}" for op in ops if op.user_code]
+        advice = "is called for each item. map_batches calls a function once for many."
+        user_code = [SlowPath(f"the pipe's {op.name}", advice if op.group == 1 else "") for op in ops if op.user_code]
         if plan in stages and _collates_by_user_code(settings) and has_own_collate_fn(settings):
-            user_code.append("the collate_fn")
+            user_code.append(COLLATE_FN)
         return place_work(settings, Traits(user_code=tuple(user_code)))
 
     def _latest_plan(self, settings: Settings) -> Plan:

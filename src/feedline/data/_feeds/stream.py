@@ -13,7 +13,7 @@ from feedline.core import timing
 from feedline.core.batch import Batch
 from feedline.core.destination import Destination
 from feedline.core.host import rank_and_world_size
-from feedline.core.indexed import Traits
+from feedline.core.indexed import SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.core.stream import Context, Demand, Reader, Runner, run_inline
@@ -35,6 +35,7 @@ from feedline.data._loader.passes import Batches, Delivered, Pass, Position, Sta
 from feedline.data._loader.placement import Placement, has_own_collate_fn, place_work
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers, collate_batch
+from feedline.datasets._formats.source import TRANSFORM
 from feedline.datasets._iterable_base import Reached
 from feedline.datasets._stream.layouts import FIRST
 from feedline.datasets._stream.passes import PassStart, has_generator, shares_rows, shares_state
@@ -42,7 +43,7 @@ from feedline.datasets.iterable import IterableDataset
 from feedline.execution.dispatch import Dispatcher
 from feedline.streams.dealing import Deal
 from feedline.streams.draws import user_seeds
-from feedline.streams.plan import Plan
+from feedline.streams.plan import Local, Plan
 from feedline.streams.shards import CountedShards
 
 
@@ -164,11 +165,16 @@ class StreamFeed(Feed):
         return self.dataset.ranks
 
     def _placement(self, settings: Settings) -> Placement:
-        user_code = [f"the stream's {step.describe()}" for step in self.dataset.plan.walk() if step.work]
+        advice = "is called for each row. With batched=True it is called once for many."
+        user_code = [
+            SlowPath(f"the stream's {step.describe()}", advice if isinstance(step, Local) and step.keeps_count else "")
+            for step in self.dataset.plan.walk()
+            if step.work
+        ]
         if any(step.keeps_state and not step.work for step in self.dataset.plan.walk()):
-            user_code.append("the stream's generator")
+            user_code.append(SlowPath("the stream's generator"))
         if self.dataset.reading.user_code:
-            user_code.append("the transform")
+            user_code.append(TRANSFORM)
         return place_work(settings, Traits(user_code=tuple(user_code), sample_bytes=1 << 20))
 
     def _new_start(self, settings: Settings, key: int) -> PassStart:

@@ -6,19 +6,17 @@ is in `feedline.integrations`.
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterator
+from typing import Protocol, TypeVar
+
+import torch.utils.data as stock
 
 from feedline.core.deferred import Deferred
-from feedline.data._loader import state
-from feedline.data._loader.passes import Pass, State
+from feedline.data._loader.passes import State
 
-if TYPE_CHECKING:
-    from feedline.data.dataloader import DataLoader
-
-Bookmark = Callable[[], State]
+Loader = TypeVar("Loader", contravariant=True)
+T = TypeVar("T")
 RECORD = "host"  # The entry of a state in which a host keeps its own notes.
 
 # Lightning takes a loader as it is, with no helper in between. So the loader asks, once Lightning has been imported.
@@ -26,26 +24,14 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _lightning = Deferred("feedline.integrations._lightning_loop")
 
 
-class Host(Protocol):
-    def state(self, loader: DataLoader[Any]) -> State:
+class Host(Protocol[Loader]):
+    def state(self, loader: Loader) -> State:
         """The loader's state after the last batch that has been trained on."""
 
 
-def hosted(loader: DataLoader[Any]) -> Iterator[Any] | None:
+def hosted(loader: stock.DataLoader[T]) -> Iterator[T] | None:
     """The batches for a framework's training loop, if one is asking for them."""
     for package in _LIGHTNING:
         if package in sys.modules and (batches := _lightning.batches_for(package, loader)) is not None:
             return batches
     return None
-
-
-def bookmark(loader: DataLoader[Any], run: Pass | None, at_once: bool = False) -> Bookmark:
-    """What gives the state at this point of a pass, after more has been read.
-
-    That costs next to nothing until it is called, but then the user's hooks can no longer be asked about this point,
-    and a resume replays from where they were asked last. With `at_once` they are asked now.
-    """
-    if run is None:
-        return loader._state().copy
-    save = functools.partial(state.save, loader._feed, loader._settings(), loader._epochs.frozen_at(run))
-    return save().copy if at_once or run.finished else save

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from feedline.core.indexed import Traits
+from feedline.core.indexed import SlowPath, Traits
 from feedline.data._loader.settings import Settings
 from feedline.data.padding import PadCollate
 
 Place = Literal["inline", "threads", "processes"]
 InitFn = Callable[[int], None]
 
+COLLATE_FN = SlowPath("the collate_fn", "needs each sample by itself. The default and PadCollate take whole columns.")
+_INIT_FN = SlowPath("the worker_init_fn", "needs processes. Each batch is seeded, so one that only seeds can go.")
 _LIGHT_BYTES = 512 << 10  # A batch that is quicker to gather than to hand over from a thread.
 _SEEDERS = {
     "feedline.data.backward_compatibility": "worker_init_fn",
@@ -27,7 +29,7 @@ _SEEDERS = {
 class Placement:
     place: Place
     reason: str
-    user_code: tuple[str, ...]
+    user_code: tuple[SlowPath, ...]
 
 
 def only_seeds(init_fn: InitFn | None) -> bool:
@@ -49,9 +51,9 @@ def place_work(settings: Settings, traits: Traits) -> Placement:
     """`traits` are those of the dataset. The loader's own user code is added to them."""
     user_code = list(traits.user_code)
     if has_own_collate_fn(settings) and settings.batched:
-        user_code.append("the collate_fn")
+        user_code.append(COLLATE_FN)
     if needed_init_fn(settings) is not None and settings.num_workers:
-        user_code.append("the worker_init_fn")
+        user_code.append(_INIT_FN)
     found = tuple(dict.fromkeys(user_code))
     if settings.num_workers == 0:
         return Placement("inline", "num_workers is 0", found)
@@ -59,7 +61,7 @@ def place_work(settings: Settings, traits: Traits) -> Placement:
         place: Place = "threads" if settings.executor == "threads" else "processes"
         return Placement(place, f'executor is "{settings.executor}"', found)
     if found:
-        return Placement("processes", f"user code holds the GIL: {', '.join(found)}", found)
+        return Placement("processes", f"user code holds the GIL: {', '.join(part.name for part in found)}", found)
     batch_size = settings.batch_size or getattr(settings.batch_sampler, "batch_size", None) or 64
     if traits.sample_bytes * batch_size < _LIGHT_BYTES:
         return Placement("inline", "a batch is quicker to make than to hand over", found)

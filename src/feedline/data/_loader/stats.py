@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
 
 from feedline.core.host import cores_here
+from feedline.core.indexed import Planning, SlowPath
 from feedline.core.timing import Stages
 from feedline.data._loader.passes import Delivered
 from feedline.data._loader.settings import Settings
@@ -46,7 +46,7 @@ class Stats:
         return "\n".join([*lines, self.verdict])
 
 
-def _counters(planning: Any) -> tuple[int, int]:
+def _counters(planning: Planning) -> tuple[int, int]:
     """A miss on the device goes on to the host's cache, so the misses are the host's if it has one."""
     shelves = [shelf for _, shelf in planning.shelves.values()]
     hits, misses = sum(shelf.hits for shelf in shelves), sum(shelf.misses for shelf in shelves)
@@ -54,6 +54,11 @@ def _counters(planning: Any) -> tuple[int, int]:
         return hits, misses
     host_hits, host_misses = planning.arena.hits_and_misses
     return hits + host_hits, max(host_misses, misses - host_hits)
+
+
+def advice_on(user_code: tuple[SlowPath, ...]) -> list[str]:
+    """For each part that is called as written, a sentence on what would make it quicker."""
+    return [f"{name[0].upper()}{name[1:]} {advice}" for name, advice in user_code if advice]
 
 
 def _advice(workers: int, slow_paths: list[str], cache_too_small: bool) -> str:
@@ -68,14 +73,14 @@ def _advice(workers: int, slow_paths: list[str], cache_too_small: bool) -> str:
 class Tally:
     """Time is taken only where the training thread has to wait, which is once for a whole task of quick batches."""
 
-    def __init__(self, planning: Any) -> None:
+    def __init__(self, planning: Planning) -> None:
         self._began, self._ended = perf_counter(), 0.0
         self._planning, self._counted = planning, _counters(planning)
         self.first = 0.0
-        self.user_code: tuple[str, ...] = ()
+        self.user_code: tuple[SlowPath, ...] = ()
         self.waited = 0.0  # For batches that the training thread makes itself.
         self.workers = Times()
-        self.shares: Any = Counter()  # The stages of some batches, which stand for all.
+        self.shares = defaultdict[str | None, float](float)  # The stages of some batches, which stand for all.
         self.stages = Stages()  # Those that are always timed, on the training thread.
         self._delivered = Delivered()
         self._start = self._delivered.position
@@ -96,18 +101,21 @@ class Tally:
         return None in self.stages.seconds
 
     def _stages(self) -> dict[str, float]:
-        stages: Any = Counter({name: seconds for name, seconds in self.stages.seconds.items() if name})
+        stages = self.stages.seconds.copy()
         if not self._workers_in_stages:
-            seconds, total = self.workers.worked + self.waited, self.shares.total()
-            stages += {name: part * seconds / total for name, part in self.shares.items()} or {"loading": seconds}
-        return dict(stages.most_common())
+            shares = self.shares if any(self.shares.values()) else {"loading": 1.0}
+            for name, share in shares.items():
+                stages[name] += (self.workers.worked + self.waited) * share / sum(shares.values())
+        longest_first = sorted(stages.items(), key=lambda stage: -stage[1])
+        return {name: seconds for name, seconds in longest_first if name and seconds > 0}
 
-    def _hits_and_misses(self, planning: Any) -> tuple[int, int]:
+    def _hits_and_misses(self, planning: Planning) -> tuple[int, int]:
         hits, misses = _counters(planning)
         hits_before, misses_before = self._counted if planning is self._planning else (0, 0)
         return hits - hits_before, misses - misses_before
 
-    def stats(self, settings: Settings, planning: Any, slow_paths: list[str]) -> Stats:
+    def stats(self, settings: Settings, planning: Planning) -> Stats:
+        slow_paths = advice_on(self.user_code)
         seconds, stages = self.spent(), self._stages()
         now = self._delivered.position
         batches, samples = now.batches - self._start.batches, now.samples - self._start.samples

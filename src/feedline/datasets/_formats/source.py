@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows
 from feedline.core.deferred import is_tensor
-from feedline.core.indexed import Planning, Traits, in_range
+from feedline.core.indexed import Planning, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey, draw_seed
 from feedline.core.ragged import columnar
 from feedline.datasets._formats.formatting import Format, Formatter, is_media, joined_list, to_pandas
@@ -21,6 +21,7 @@ from feedline.datasets.features import Image, Objects, storage_type
 _PROBES = 16  # Rows that go into a table's identity.
 _LONG_ROW = 16 << 10  # Such rows become objects where they lie, since gathering them would be one more copy.
 _PYTHON = Formatter()
+TRANSFORM = SlowPath("the transform", 'runs in Python. with_transform({"image": Compose(...)}) is fused.')
 
 
 class Converted(Batch):
@@ -182,9 +183,9 @@ class TableSource:
         size = 1 << 20 if self.has_media else sum(self.table.views[name].store.row_bytes for name in self.names)
         traits = Traits((note,), sample_bytes=size, immutable=not self.has_media)
         if self.transform is not None:
-            traits += Traits(("the transform, called as written",), ("the transform",))
+            traits += Traits(("the transform, called as written",), (TRANSFORM,))
         for name, images in self._images.items():
-            traits += Traits(user_code=(f"the transform of {name!r}",)) if images is None else images.traits()
+            traits += Traits(user_code=(SlowPath(f"the transform of {name!r}"),)) if images is None else images.traits()
         return traits
 
     def identity(self) -> list[Any]:

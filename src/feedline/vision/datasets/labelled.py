@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows
 from feedline.core.errors import locate
-from feedline.core.indexed import Traits
+from feedline.core.indexed import SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.imaging.files import LoadedFiles
 from feedline.imaging.images import Transformed
@@ -48,7 +48,8 @@ class Labelled:
         return Rows([(image, self._target(index, label)) for image, index, label in labelled])
 
     def traits(self) -> Traits:
-        own = () if self.target_transform is None else ("the target_transform",)
+        advice = "is called for each label. Change the labels once, ahead of time."
+        own = () if self.target_transform is None else (SlowPath("the target_transform", advice),)
         return self.images.traits() + Traits(user_code=own)
 
     def identity(self) -> list[Any]:

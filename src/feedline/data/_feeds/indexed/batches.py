@@ -201,8 +201,8 @@ class IndexedBatches(Batches):
         self._copies = (CopyState(state_from(self._feed.dataset)),)
 
     def _record(self, worker: int, report: Report) -> None:
-        if report.stages is not None:
-            self._workers.tally.shares.update(report.stages)
+        for stage, seconds in (report.stages or {}).items():
+            self._workers.tally.shares[stage] += seconds
         if report.copy is not None:
             self._copies = (*self._copies[:worker], report.copy, *self._copies[worker + 1 :])
         if not report.skipped:

@@ -11,6 +11,7 @@ from feedline.data._feeds.hooks import has_hooks
 from feedline.data._feeds.indexed.batches import IndexedBatches
 from feedline.data._feeds.indexed.planner import plan
 from feedline.data._feeds.indexed.sampling import Sampling
+from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.explain import same_for_any_worker_count
 from feedline.data._loader.feed import Description, Feed, Identity
 from feedline.data._loader.passes import Batches, Pass, State
@@ -33,7 +34,7 @@ class IndexedFeed(Feed):
         source = plan(self.dataset, planning.restart())
         traits = source.traits()
         if not settings.batched or has_hooks(self.dataset):
-            traits += Traits(user_code=(f"{type(self.dataset).__name__}.__getitem__",))
+            traits += Traits(user_code=CalledSource(self.dataset).traits().user_code)
         placement = place_work(settings, traits)
         if (there := planning.destination) is not None:
             there.drop_copies()

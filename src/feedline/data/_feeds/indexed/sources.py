@@ -16,7 +16,7 @@ import torch
 from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows, merge
 from feedline.core.destination import Destination
 from feedline.core.errors import locate
-from feedline.core.indexed import Indexed, Traits, in_range
+from feedline.core.indexed import Indexed, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.core.stacking import has_large_arrays, stack
@@ -71,8 +71,9 @@ class CalledSource:
             raise locate(error, f"in {shown} of {type(dataset).__name__}")
 
     def traits(self) -> Traits:
-        name = f"{type(self.dataset).__name__}.__getitem__"
-        return Traits((f"{name}, called as written",), (name,))
+        advice = "is called for each sample. TensorDataset, ImageFolder and tables make a batch at once."
+        called = SlowPath(f"{type(self.dataset).__name__}.__getitem__", advice)
+        return Traits((f"{called.name}, called as written",), (called,))
 
     def identity(self) -> list[Any]:
         dataset = self.dataset
@@ -166,7 +167,7 @@ class ByRows(_Wrapping):
         return Rows(self.source.take(indices, key).rows())
 
     def traits(self) -> Traits:
-        return self.source.traits() + Traits(user_code=("a collator in default_collate_fn_map",))
+        return self.source.traits() + Traits(user_code=(SlowPath("a collator in default_collate_fn_map"),))
 
 
 class Following(_Wrapping):

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from feedline.core.digest import digest
-from feedline.core.indexed import Traits
+from feedline.core.indexed import SlowPath, Traits
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.core.user_code.held_generators import HeldState
@@ -36,7 +36,8 @@ class IterableFeed(Feed):
         self._latest: WorkerBatches | None = None
 
     def _placement(self, settings: Settings) -> Placement:
-        return place_work(settings, Traits(user_code=(f"{self._name}.__iter__",)))
+        advice = "runs as written. IterableDataset.from_generator with a map shares the work among the workers."
+        return place_work(settings, Traits(user_code=(SlowPath(f"{self._name}.__iter__", advice),)))
 
     def _compares(self, settings: Settings) -> bool:
         """Whether the dataset could shard itself in a way that we cannot watch."""
