@@ -12,10 +12,12 @@ import torch.utils.data as stock
 
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import DataChunk, copied
-from feedline.datapipes._pipe import Setting, iterate_alike
+from feedline.datapipes._passes import iterate_alike
 from feedline.datapipes._portable import Portable
-from feedline.datapipes._stage import NO_HABITS, Habits, mapping, then
-from feedline.datapipes._steps import Listed, Shuffle, deep_copy
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Listed, Shuffle, deep_copy
+from feedline.datapipes._steps.ops import NO_HABITS, Habits, mapping
+from feedline.datapipes._steps.stage import then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.mapping import bound
 from feedline.streams.plan import Plan

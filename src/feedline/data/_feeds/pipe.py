@@ -26,11 +26,14 @@ from feedline.data._loader.placement import COLLATE_FN, Placement, has_own_colla
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
-from feedline.datapipes._holding import Cached, Prefetch, Store
-from feedline.datapipes._lazy import END, by_chunks, keeps_state, lazily, within
-from feedline.datapipes._pipe import Opaque, Setting, rank_sync_of, shuffles
-from feedline.datapipes._stage import Stage, batched, mapping, piecewise, then
-from feedline.datapipes._steps import Pinned, Regroup, has_mark
+from feedline.datapipes._passes import rank_sync_of
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Pinned, Regroup, has_mark
+from feedline.datapipes._steps.holding import Cached, Prefetch, Store
+from feedline.datapipes._steps.lazy import END, by_chunks, keeps_state, lazily, within
+from feedline.datapipes._steps.ops import mapping
+from feedline.datapipes._steps.stage import Stage, batched, piecewise, then
+from feedline.datapipes._steps.user_iterator import Opaque, shuffles
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.running import counting_for
 from feedline.streams.dealing import Deal

@@ -17,9 +17,10 @@ from typing import Any
 from feedline.datapipes._checks import pipe, stated
 from feedline.datapipes._files import File, Lease, name_and_stream, naming
 from feedline.datapipes._items import Member
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._stage import mapping, then
-from feedline.datapipes._steps import Expand, Fresh, Regroup
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Expand, Fresh, Regroup
+from feedline.datapipes._steps.ops import mapping
+from feedline.datapipes._steps.stage import then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import redact
 from feedline.streams.plan import Plan

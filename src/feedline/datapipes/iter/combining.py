@@ -9,13 +9,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from feedline.datapipes._branches import Branch, Hub
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import Items, copied
-from feedline.datapipes._mixing import Sampled
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._stage import Op, mapping, name_of, then
-from feedline.datapipes._steps import Fresh, Regroup
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Fresh, Regroup
+from feedline.datapipes._steps.branches import Branch, Hub
+from feedline.datapipes._steps.mixing import Sampled
+from feedline.datapipes._steps.ops import Op, mapping, name_of
+from feedline.datapipes._steps.stage import then
 from feedline.datapipes.iter.base import Function, IterDataPipe
 from feedline.streams.joins import Concatenate, Zip
 from feedline.streams.plan import Plan

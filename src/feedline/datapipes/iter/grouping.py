@@ -10,9 +10,10 @@ from typing import Any
 
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import DataChunk
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._stage import Op, batched, name_of, then
-from feedline.datapipes._steps import Fresh, Regroup, Shuffle
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Fresh, Regroup, Shuffle
+from feedline.datapipes._steps.ops import Op, name_of
+from feedline.datapipes._steps.stage import batched, then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.plan import Plan
 from feedline.streams.steps import count_batches

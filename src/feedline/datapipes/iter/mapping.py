@@ -12,9 +12,10 @@ from feedline.core.collate import default_collate
 from feedline.core.user_code.effects import Trailing
 from feedline.datapipes._checks import at_least, callables, pipe
 from feedline.datapipes._items import copied
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._stage import Op, batched, mapping, name_of, then
-from feedline.datapipes._steps import Expand, Numbered
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Expand, Numbered
+from feedline.datapipes._steps.ops import Op, mapping, name_of
+from feedline.datapipes._steps.stage import batched, then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Plan

@@ -15,9 +15,10 @@ from typing import Any
 
 from feedline.datapipes._checks import at_least, pipe
 from feedline.datapipes._files import as_text, name_and_stream, reading
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._stage import Op, mapping, then
-from feedline.datapipes._steps import Expand
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Expand
+from feedline.datapipes._steps.ops import Op, mapping
+from feedline.datapipes._steps.stage import then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
 from feedline.storage.formats.csv_layout import Layout, sniff

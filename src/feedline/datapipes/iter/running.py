@@ -8,9 +8,10 @@ from typing import Any
 
 from feedline.core.rank_sync import RankSync
 from feedline.datapipes._checks import at_least, pipe
-from feedline.datapipes._holding import Cached, Prefetch, Store
-from feedline.datapipes._pipe import Setting, Synced
-from feedline.datapipes._steps import Mark, has_mark, marked
+from feedline.datapipes._passes import Synced
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Mark, has_mark, marked
+from feedline.datapipes._steps.holding import Cached, Prefetch, Store
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.dealing import Dealing, deal
 from feedline.streams.plan import Part, Plan, Stride

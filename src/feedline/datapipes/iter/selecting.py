@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline.core.keys import derive
 from feedline.datapipes._checks import at_least, pipe
-from feedline.datapipes._pipe import Setting
-from feedline.datapipes._steps import Numbered, Pinned, Shuffle
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Numbered, Pinned, Shuffle
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.grouping import UnBatcher
 from feedline.streams.plan import Plan

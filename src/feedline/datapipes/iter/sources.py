@@ -16,10 +16,13 @@ import torch
 
 from feedline.core.names import listed
 from feedline.datapipes._checks import pipe, stated
+from feedline.datapipes._custom import plan_iterable
 from feedline.datapipes._files import File, as_text
-from feedline.datapipes._pipe import Pipe, Setting, plan_iterable
-from feedline.datapipes._stage import Op, mapping, then
-from feedline.datapipes._steps import Expand, Listed, deep_copy
+from feedline.datapipes._pipe import Pipe
+from feedline.datapipes._setting import Setting
+from feedline.datapipes._steps.basic import Expand, Listed, deep_copy
+from feedline.datapipes._steps.ops import Op, mapping
+from feedline.datapipes._steps.stage import then
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.datapipes._items import Items
-from feedline.datapipes._lazy import END, lazily
+from feedline.datapipes._steps.lazy import END, lazily
 from feedline.streams.plan import Part, Plan, for_input
 
 _DRAWS = 250  # In one round.

@@ -11,7 +11,7 @@ from typing import Any
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, run_inline
 from feedline.datapipes._items import chunks_of
-from feedline.datapipes._lazy import Chunked, by_chunks, keeps_state
+from feedline.datapipes._steps.lazy import Chunked, by_chunks, keeps_state
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan
 

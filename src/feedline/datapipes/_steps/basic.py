@@ -17,8 +17,9 @@ from feedline.core.digest import digest
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.datapipes._items import CHUNK_BYTES, Items, batches, chunks_of, copied
-from feedline.datapipes._lazy import Chunked, by_chunks, lazily, seeded
-from feedline.datapipes._stage import Stage, draws_for
+from feedline.datapipes._steps.lazy import Chunked, by_chunks, lazily, seeded
+from feedline.datapipes._steps.ops import draws_for
+from feedline.datapipes._steps.stage import Stage
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Local, Part, Plan, Shuffling, Step, Stride, Window
 from feedline.streams.replay import replayed

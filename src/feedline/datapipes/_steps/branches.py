@@ -12,7 +12,7 @@ from typing import Any
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, Items
-from feedline.datapipes._lazy import END, keeps_state, lazily
+from feedline.datapipes._steps.lazy import END, keeps_state, lazily
 from feedline.execution.executor import size_of
 from feedline.streams.plan import Plan, Step, Stride
 
