@@ -229,6 +229,11 @@ def test_steps_that_share_state_see_each_row_in_turn_on_threads():
     assert cells(loader) == list(range(50))
 
 
+def test_a_lap_without_rows_does_not_end_a_repeat():
+    count = itertools.count()
+    assert cells(numbers(3).filter(lambda _: next(count) >= 3).repeat(2)) == [0, 1, 2]
+
+
 def test_an_error_comes_after_all_the_rows_before_it():
     def rows():
         yield from ({"id": n} for n in range(41))

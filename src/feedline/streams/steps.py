@@ -140,7 +140,8 @@ class Repeat(Local):
             for chunk, start in self.upstream.open(in_lap(context, lap), inner):
                 rows += len(chunk)
                 yield chunk, [lap, start]
-            if rows == 0 and inner is None:
+            # User code may give rows in a later lap, but waiting for that without end would hang.
+            if rows == 0 and inner is None and self.times is None:
                 return
             inner = None
 
