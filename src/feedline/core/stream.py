@@ -70,7 +70,7 @@ class Context:
     """All that a pass depends on, apart from the stream."""
 
     epoch: int = 0
-    entropy: int = 0  # The seed of whatever was given none.
+    shuffle_seed: int = 0  # The seed of whatever was given none.
     key: int = 0  # What user code draws from.
     common: int = 0  # What a generator draws from. Parts that each keep some of its rows must agree on it.
     lap: tuple[int, ...] = ()  # Which repetition this is, for each step that repeats.

@@ -82,7 +82,7 @@ def _context_here(pipe: Plannable, plan: Plan, seed: int) -> Context:
     total, number = pipe._told.get("apply_sharding") or (1, 0)
     if info is not None and total > info.num_workers and not has_mark(plan):
         common = derive(seed, info.seed - info.id)
-    return Context(entropy=seed, key=derive(common, number), common=common, seeds=False)
+    return Context(shuffle_seed=seed, key=derive(common, number), common=common, seeds=False)
 
 
 def iterate(pipe: Plannable, natively: bool = False) -> Iterator[Any]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from feedline.core.digest import digest
 from feedline.core.errors import checked_count
 from feedline.core.host import rank_and_world_size, refuse_second_split
 from feedline.core.keys import RandomKey, derive, draw_seed
@@ -151,12 +150,12 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return list(dict.fromkeys(step.lot for plan in self.layouts for step in plan.walk() if step.lot is not None))
 
     @property
-    def entropy(self) -> list[int]:
+    def shuffle_seeds(self) -> list[int]:
         """The seeds, which a state holds. Setting them also moves the streams that share them, such as a `take`."""
         return [lot.seed for lot in self.lots]
 
-    @entropy.setter
-    def entropy(self, seeds: list[int] | int) -> None:
+    @shuffle_seeds.setter
+    def shuffle_seeds(self, seeds: list[int] | int) -> None:
         lots = self.lots
         each = [seeds] * len(lots) if isinstance(seeds, int) else seeds  # The first release had one for all.
         own_sides = {step.side for step in self.plan.walk() if isinstance(step, Slice) and step.pins}
@@ -229,7 +228,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     @functools.cached_property
     def _identity(self) -> str:
-        return digest([step.identity() for step in self.layouts.first.walk()])
+        return self.layouts.first.digest()
 
     def identity(self) -> str:
         """Of the files and the steps."""
@@ -362,7 +361,12 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
-        state = {"version": STATE_VERSION, "data": self.identity(), "place": self._place(), "entropy": self.entropy}
+        state = {
+            "version": STATE_VERSION,
+            "data": self.identity(),
+            "place": self._place(),
+            "entropy": self.shuffle_seeds,
+        }
         state |= {"epoch": self.epoch, "reshuffles": self.reshuffles, "layout": self.layout, "start": None}
         reached = self._loaded or (self._reached and self._reached())
         if reached is not None:
@@ -377,7 +381,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         if state["data"] != self.identity():
             raise ValueError("This state was saved on other data: a file has changed, or the stream has other steps.")
         self._check_place(state["place"])
-        self.entropy, epoch, reshuffles = state["entropy"], state["epoch"], state.get("reshuffles", 0)
+        self.shuffle_seeds, epoch, reshuffles = state["entropy"], state["epoch"], state.get("reshuffles", 0)
         self.layout = state.get("layout", FIRST)
         start = state.get("start") and PassStart.from_json(state["start"])
         if state.get("key") is not None:

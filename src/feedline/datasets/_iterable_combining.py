@@ -64,12 +64,10 @@ def _joined(streams: Sequence[IterableDataset], join: Callable[[tuple[Plan, ...]
     declared = [stream.features for stream in streams]
     known = [features for features in declared if features is not None]
     if len(known) < len(streams):
-        return Layouts(join(firsts), Change(join(currents), _AllColumns(currents, declared), "columns: aligned"))
+        return Layouts(join(firsts), Change(join(currents), _AllColumns(currents, declared), "aligned"))
     if any(features != known[0] for features in known):
         change = _Conformed(common_features(known))
-        firsts, currents = (
-            tuple(Change(plan, change, "columns: aligned") for plan in plans) for plans in (firsts, currents)
-        )
+        firsts, currents = (tuple(Change(plan, change, "aligned") for plan in plans) for plans in (firsts, currents))
     return Layouts(join(firsts), join(currents))
 
 

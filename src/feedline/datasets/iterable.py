@@ -197,7 +197,7 @@ class IterableDataset(StreamBase):
     # Changing columns
 
     def _change(self, method: str, argument: Any, renamed: Mapping[str, str] | None = None) -> Self:
-        dataset = self.then(lambda plan: Change(plan, operator.methodcaller(method, argument), f"columns: {method}"))
+        dataset = self.then(lambda plan: Change(plan, operator.methodcaller(method, argument), method))
         if renamed and self._format.columns is not None:
             dataset._format = self._format.following(renamed, (), [renamed.get(n, n) for n in self._format.columns])
         return dataset
@@ -227,7 +227,7 @@ class IterableDataset(StreamBase):
         return added.skip(0)  # A later shuffle or split must not get ahead of it, since cells go by row number.
 
     def cast(self, features: Features) -> Self:
-        return self.then(lambda plan: Change(plan, Cast(Features(features)), "columns: cast"))
+        return self.then(lambda plan: Change(plan, Cast(Features(features)), "cast"))
 
     def cast_column(self, column: str, feature: Any) -> Self:
         return self._change("cast", Features({column: feature}))

@@ -120,7 +120,7 @@ def deal_items(accelerator: Accelerator, loader: Any, dealing: Dealing) -> Optio
     if accelerator.num_processes == 1:
         return options
     if is_stream(dataset):
-        dataset.entropy = agreed(dataset.entropy)
+        dataset.shuffle_seeds = agreed(dataset.shuffle_seeds)
         return options | {"dataset": dataset.dealt(dealing) if dealing.world > 1 else dataset}
     if is_pipe(dataset):
         from feedline.datapipes.iter.running import dealt

@@ -14,6 +14,7 @@ from feedline.core.user_code import generators
 from feedline.core.user_code.effects import Effects
 from feedline.execution.pickling import PackedError
 from feedline.streams.draws import FollowingUser, UnitDraws
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Plan, Shuffling
 from feedline.streams.steps import key_of
 
@@ -55,6 +56,8 @@ class Function(Protocol):
     @property
     def least_rows(self) -> int:
         """The fewest rows that it is worth running on."""
+
+    def identity(self) -> StepIdentity: ...
 
     def unit(self, index: int, sample: Any) -> int:
         """How many rows to give it from row `index` on. `sample` is a chunk of them."""
@@ -149,6 +152,9 @@ class Apply(Local):
     def _one_call(self) -> int | None:
         """The rows of a call, if it may give any number of rows. Only one such call is ever sure to be needed."""
         return None if self.rowwise or self.keeps_count else self.function.least_rows
+
+    def identity(self) -> StepIdentity:
+        return self.function.identity()
 
     def describe(self) -> str:
         return self.function.name

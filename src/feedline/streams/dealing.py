@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan, Shuffling, Step, agreed, late
 
 
@@ -48,6 +49,9 @@ class Deal(Step):
     @property
     def goes_by_place(self) -> bool:
         return self.dealing.world > 1
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("deal", size=self.dealing.size, world=self.dealing.world)
 
     def describe(self) -> str:
         return f"batches of {self.dealing.size} dealt to {self.dealing.world} ranks"

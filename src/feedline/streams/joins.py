@@ -13,6 +13,7 @@ import numpy as np
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Abreast, Lot, Part, Plan, Shuffling, Window, for_input, seed_of
 from feedline.streams.steps import in_lap
 
@@ -65,6 +66,9 @@ class Concatenate(_Spreading):
     def num_shards(self) -> int:
         return sum(stream.num_shards for stream in self.streams)
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("concatenate")
+
     def shuffled(self, shuffling: Shuffling) -> Plan:
         if not shuffling.thorough:
             return super().shuffled(shuffling)
@@ -99,6 +103,9 @@ class Zip(_Joined):
     shortest: bool = False  # End with the first input that does, and read none further than its chunk at hand.
 
     goes_by_place = True
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("zip")
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         context = dataclasses.replace(context, shifted=None)  # The inputs must stay in step.
@@ -166,6 +173,11 @@ class Mix(_Spreading):
     @property
     def endless(self) -> bool:
         return (any if self.until_all else all)(stream.endless for stream in self.streams)
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity(
+            "mix", probabilities=self.probabilities, seed=self.seed, until_all=self.until_all, restarts=self.restarts
+        )
 
     def describe(self) -> str:
         how = "in turn" if self.probabilities is None else f"by {list(self.probabilities)}, seed {self.seed}"

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from feedline.core.batch import Indices
+from feedline.core.digest import digest
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.streams.identity import StepIdentity
 
 if TYPE_CHECKING:
     from feedline.core.user_code.effects import Effects
@@ -38,7 +40,7 @@ class Lot:
 
 
 def seed_of(seed: int | None, lot: Lot | None, context: Context) -> int:
-    return seed if seed is not None else context.entropy if lot is None else lot.seed
+    return seed if seed is not None else context.shuffle_seed if lot is None else lot.seed
 
 
 class Shuffling(NamedTuple):
@@ -140,11 +142,16 @@ class Plan(ABC):
         return None
 
     def describe(self) -> str:
-        """Also what a saved state must agree on, so it names no rank."""
+        """A line for `explain` and for messages. No saved state depends on it."""
         return type(self).__name__.lower()
 
-    def identity(self) -> Any:
-        return self.describe()
+    def identity(self) -> StepIdentity:
+        """What a saved state must agree on at this step. It names no rank, since ranks may load each other's states."""
+        return StepIdentity("described", text=self.describe())
+
+    def digest(self) -> str:
+        """The identities of all the steps, as a state holds them."""
+        return digest([step.identity().encoded() for step in self.walk()])
 
     def shuffled(self, shuffling: Shuffling) -> Plan:
         return Window(self.reordered(shuffling._replace(rows=False)), shuffling)
@@ -278,6 +285,9 @@ class Window(Local):
     def counts(self, context: Context) -> Indices | None:
         return self.upstream.counts(context)
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("window", size=self.shuffling.buffer_size, seed=self.shuffling.seed)
+
     def describe(self) -> str:
         return f"shuffle in windows of {self.shuffling.buffer_size}, seed {self.shuffling.seed}"
 
@@ -303,6 +313,9 @@ class Abreast(Local):
 
     def counts(self, context: Context) -> Indices | None:
         return None if self.by_shard else self.upstream.counts(context)
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("abreast", inputs=self.shuffling.inputs)
 
     def describe(self) -> str:
         return f"read {self.shuffling.inputs} shards side by side"
@@ -380,6 +393,9 @@ class Stride(Step):
             return None
         counts, (number, total, of_ranks, _) = self.upstream.counts(context), self.part
         return None if counts is None else (counts - (np.arange(total) if of_ranks else number) + total - 1) // total
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("stride", total=self.part.total)
 
     def describe(self) -> str:
         return f"one row in {self.part.total}"

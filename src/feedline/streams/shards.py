@@ -14,6 +14,7 @@ from feedline.core.batch import Indices
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.streams import lanes
+from feedline.streams.identity import StepIdentity
 
 if TYPE_CHECKING:
     from feedline.core.user_code.effects import Effects
@@ -49,7 +50,7 @@ class Shards(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def identity(self) -> Any: ...
+    def identity(self) -> StepIdentity: ...
 
     def blank(self) -> Any:
         """A chunk with the columns and no rows, if those are known."""
@@ -137,8 +138,8 @@ class BlockShards(CountedShards):
     def describe(self) -> str:
         return f"{self._whole.describe()}, as {len(self)} shards"
 
-    def identity(self) -> Any:
-        return [self._whole.identity(), self._blocks]
+    def identity(self) -> StepIdentity:
+        return StepIdentity("blocks", shards=self._whole.identity(), blocks=self._blocks)
 
     def blank(self) -> Any:
         return self._whole.blank()

@@ -17,6 +17,7 @@ from feedline.core.keys import derive
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.streams import lanes
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Lot, Part, Plan, Shuffling, Stride, Window
 from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShards, SequentialShards, Shards, Span
 
@@ -138,8 +139,12 @@ class Source(Plan):
         how = "" if self.shuffling is None else f", shuffled {'in lanes' if self._in_lanes else 'by shard'}"
         return self.shards.describe() + how
 
-    def identity(self) -> Any:
-        return [self.shards.identity(), repr(self.chosen), self.shuffling and self.shuffling[:4]]
+    def identity(self) -> StepIdentity:
+        shards, chosen, by = self.shards.identity(), self.chosen, self.shuffling
+        shuffling = by and [by.seed, by.buffer_size, by.inputs, by.rows]
+        return StepIdentity(
+            "source", shards=shards, start=chosen.start, stop=chosen.stop, step=chosen.step, shuffling=shuffling
+        )
 
     def shuffled(self, shuffling: Shuffling) -> Plan:
         if not isinstance(self.shards, CountedShards):

@@ -14,6 +14,7 @@ from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Demand, Reader
 from feedline.core.user_code import generators
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
 
 _NEAR_END = 2048  # Within this many rows of the end of a `take`, user code runs only on the rows that it needs.
@@ -24,12 +25,15 @@ class Change(Local):
     """A quick, built-in change to each row."""
 
     change: Callable[[Any], Any]
-    name: str
+    name: str  # Saved states depend on it.
 
     rowwise = keeps_count = True
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("columns", change=self.name)
+
     def describe(self) -> str:
-        return self.name
+        return f"columns: {self.name}"
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         return ((self.change(chunk), start) for chunk, start in self.upstream.open(context, cursor))
@@ -87,6 +91,9 @@ class Slice(Step):
         counts = self.upstream.counts(context)
         return None if counts is None else np.maximum(np.clip(counts, 0, self.stop) - self.start, 0)
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("slice", start=self.start, stop=self.stop)
+
     def describe(self) -> str:
         return f"skip {self.start}" if self.stop is None else f"take {self.stop}"
 
@@ -130,6 +137,9 @@ class Repeat(Local):
         counts = None if self.times is None else self.upstream.counts(context)
         return None if counts is None or self.times is None else counts * self.times
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("repeat", times=self.times)
+
     def describe(self) -> str:
         return "repeat without end" if self.times is None else f"repeat {self.times} times"
 
@@ -166,6 +176,9 @@ class Group(Local):
     def counts(self, context: Context) -> Indices | None:
         counts = self.upstream.counts(context)
         return None if counts is None else count_batches(counts, self.size, self.drop_last)
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("batch", size=self.size)
 
     def describe(self) -> str:
         return f"batch {self.size}"

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from feedline.core.digest import digest
 from feedline.core.host import joined_ranks
 from feedline.core.indexed import SlowPath, Traits
 from feedline.core.stream import Context, Runner, run_inline
@@ -246,7 +245,7 @@ class PipeFeed(Feed):
             plan = self._latest_plan(settings)
             if any(getattr(step, "in_order", False) or isinstance(step, Pinned) for step in plan.walk()):
                 plan = self._build(settings, UserCode(), plain=True)
-            self._identity = digest([step.identity() for step in plan.walk()])
+            self._identity = plan.digest()
         return Identity(self._identity, None, list(self.ranks(settings)))
 
     def _note_draws(self) -> None:

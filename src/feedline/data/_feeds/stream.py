@@ -279,10 +279,10 @@ class StreamFeed(Feed):
         return Identity(self.dataset.identity(), None, None if elastic else list(self.ranks(settings)))
 
     def save(self, settings: Settings) -> State:
-        return {"entropy": self.dataset.entropy, "layout": self.dataset.layout}
+        return {"entropy": self.dataset.shuffle_seeds, "layout": self.dataset.layout}
 
     def load(self, settings: Settings, state: State) -> None:
-        self.dataset.entropy = state["entropy"]
+        self.dataset.shuffle_seeds = state["entropy"]
         self.dataset.layout = state.get("layout", FIRST)
 
     def describe(self, settings: Settings) -> Description:

@@ -21,6 +21,7 @@ from feedline.datapipes._steps.lazy import Chunked, by_chunks, lazily, seeded
 from feedline.datapipes._steps.ops import draws_for
 from feedline.datapipes._steps.stage import Stage
 from feedline.execution.executor import size_of
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Part, Plan, Shuffling, Step, Stride, Window
 from feedline.streams.replay import replayed
 from feedline.streams.steps import key_of
@@ -49,9 +50,10 @@ class Listed(Plan):
     def describe(self) -> str:
         return f"{len(self.sequence)} items"
 
-    def identity(self) -> Any:
+    def identity(self) -> StepIdentity:
         length = len(self.sequence)
-        return digest([length, *(self.sequence[n] for n in range(0, length, length // 16 + 1))])
+        probes = digest([length, *(self.sequence[n] for n in range(0, length, length // 16 + 1))])
+        return StepIdentity("described", text=probes)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         sequence = self.sequence
@@ -110,13 +112,16 @@ class _OfPass(Shuffling):
     """Its `seed` only tells one shuffle of a pipe from another."""
 
     def rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
-        return np.random.default_rng(derive(context.entropy, self.seed or 0, *context.lap, *purpose))
+        return np.random.default_rng(derive(context.shuffle_seed, self.seed or 0, *context.lap, *purpose))
 
 
 class Shuffle(Window):
     @classmethod
     def of(cls, upstream: Plan, size: int, number: int) -> Shuffle:
         return cls(upstream, _OfPass(number, size, 1))
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("described", text=self.describe())
 
     def describe(self) -> str:
         return f"shuffle in windows of {self.shuffling.buffer_size}"
@@ -218,7 +223,7 @@ class Pinned(Step):
 
     def _fixed(self, context: Context) -> Context:
         key = self.seed if self._draws_matter else context.key
-        return dataclasses.replace(context, entropy=self.seed, common=self.seed, key=key, epoch=0, lap=())
+        return dataclasses.replace(context, shuffle_seed=self.seed, common=self.seed, key=key, epoch=0, lap=())
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         seeds = context.seeds or self._draws_matter

@@ -19,7 +19,7 @@ from feedline.streams.plan import Plan, Step, Stride
 _CHUNK_ITEMS = 128
 # Later steps read ahead, which must not fill the user's buffer. Branches that run side by side get this much more.
 _READ_AHEAD = 16_384
-_SEEDS = ("epoch", "entropy", "key", "common", "lap")
+_SEEDS = ("epoch", "shuffle_seed", "key", "common", "lap")
 
 # An item, its chunk's cursor, its place in that, and whether it is fleeting. A NamedTuple is too slow to make per item.
 _Entry = tuple[Any, Cursor, int, bool]
@@ -31,7 +31,7 @@ def _ends_fleeting(entries: Sequence[_Entry]) -> bool:
 
 
 def _seeds(context: Context) -> list[Any]:
-    return [context.epoch, context.entropy, context.key, context.common, list(context.lap)]
+    return [context.epoch, context.shuffle_seed, context.key, context.common, list(context.lap)]
 
 
 @dataclass(eq=False)

@@ -56,9 +56,9 @@ class Cached(Local):
         """A store that has none for this owner takes those of this pass."""
         owner = (*self.owner, context.seeds)
         kept = self.store.seeds if self.store.owner in (None, owner) else None
-        entropy, key, common = kept or (context.entropy, context.key, context.common)
-        self.store.keep_for([entropy, key, common], owner)
-        return dataclasses.replace(context, epoch=0, entropy=entropy, key=key, common=common, lap=())
+        shuffle_seed, key, common = kept or (context.shuffle_seed, context.key, context.common)
+        self.store.keep_for([shuffle_seed, key, common], owner)
+        return dataclasses.replace(context, epoch=0, shuffle_seed=shuffle_seed, key=key, common=common, lap=())
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         context = self._under_stored_seeds(context)

@@ -44,7 +44,7 @@ class Sampled(Plan):
         shares = np.array(self.shares)
         if (left := np.where(ended, 0, shares)).sum() < self.least_share:
             shares = left / left.sum()
-        seed = context.entropy if self.seed is None else self.seed
+        seed = context.shuffle_seed if self.seed is None else self.seed
         bits = np.random.PCG64(derive(seed, *context.turn) if any(context.turn) else seed)
         return np.random.Generator(bits.advance(number * _DRAWS)).choice(len(shares), _DRAWS, p=shares)
 

@@ -60,7 +60,7 @@ class _Scope:
         self._opened[which] += 1
         context = in_lap(self._context, lap)
         if self._plan.setting.user.unseeded and shuffles(plan):
-            context = dataclasses.replace(context, entropy=draw_seed())
+            context = dataclasses.replace(context, shuffle_seed=draw_seed())
         return _outside_scope(self._read(plan, context), self._worker)
 
 
@@ -150,7 +150,7 @@ class Opaque(Plan):
         if self.divides and self.shard_it is not None:
             self.shard_it(self.part.total * world, self.part.number * world + rank)
         if self.seed_it is not None:
-            self.seed_it(derive(context.entropy, *context.lap, self.name))
+            self.seed_it(derive(context.shuffle_seed, *context.lap, self.name))
         # This calls `__iter__` once, and asks nothing but `__next__` of its result, which may refill one buffer.
         items = (copied(item) for item in self.start())
         first = list(itertools.islice(items, 1))

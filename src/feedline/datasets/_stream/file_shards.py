@@ -15,7 +15,6 @@ import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.core.batch import Indices
-from feedline.core.digest import digest
 from feedline.core.read_ahead import read_ahead
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.datasets._formats.encoding import Block
@@ -26,6 +25,7 @@ from feedline.storage.files import DataFile
 from feedline.storage.formats.csv import CsvReader
 from feedline.storage.formats.parquet import ParquetReader, read_footer
 from feedline.storage.types import widen
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 from feedline.streams.shards import CountedShards, SequentialShards, Shards, Span
 from feedline.streams.source import Source
@@ -48,14 +48,21 @@ class _Files(Shards):
         return f"{len(self.files)} {self.builder} files"
 
     @functools.cached_property
-    def _identity(self) -> str:
+    def _tags(self) -> list[tuple[str, object]]:
         budget = max(_PROBED_BYTES // len(self.files), 16 << 10)
-        return digest(
-            [repr(self.reader), [(os.path.basename(str(file)), file.content_tag(budget)) for file in self.files]]
-        )
+        return [(os.path.basename(str(file)), file.content_tag(budget)) for file in self.files]
 
-    def identity(self) -> Any:
-        return self._identity
+    def identity(self) -> StepIdentity:
+        """An option counts only if it is set, so that a reader can gain options without refusing saved states."""
+        options = {
+            option.name: value
+            for option in dataclasses.fields(self.reader)
+            if option.init
+            and (
+                type(value := getattr(self.reader, option.name)) is not type(option.default) or value != option.default
+            )
+        }
+        return StepIdentity("files", builder=self.builder, options=options, files=self._tags)
 
     def _first_features(self) -> Features:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from feedline.datasets._formats.copies import copy_of
 from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets.features import Features
 from feedline.streams.draws import FollowingUser
+from feedline.streams.identity import StepIdentity
 from feedline.streams.shards import SequentialShards
 
 _GROUP_ROWS = 64
@@ -69,8 +70,9 @@ class GeneratorShards(SequentialShards):
     def describe(self) -> str:
         return f"the generator {getattr(self.generator, '__name__', '')} in {self.count} shards"
 
-    def identity(self) -> Any:
-        return digest([self.describe(), self.arguments])
+    def identity(self) -> StepIdentity:
+        name = getattr(self.generator, "__name__", "")
+        return StepIdentity("generator", name=name, shards=self.count, arguments=self.arguments)
 
     def blank(self) -> TableChunk | None:
         return TableChunk.empty(self.features) if self.features else None

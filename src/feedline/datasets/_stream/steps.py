@@ -29,6 +29,7 @@ from feedline.datasets._table.casting import make_lists
 from feedline.datasets.features import Features, List, from_type
 from feedline.storage.types import is_list, is_number, list_parts
 from feedline.streams.applying import Computed, note_shift
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local
 
 _WARM_UP = 1024  # Until this row units are small, so that a short stream reaches every worker and starts soon.
@@ -134,6 +135,9 @@ class _Verdicts(NamedTuple):
 class Filter(_TableFunction):
     name, keeps_count = "filter", False
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("filter")
+
     def _results(self, call: Call, piece: TableChunk, index: int) -> list[_Verdicts]:
         return [_Verdicts(call.keep(self._source(piece), range(len(piece)), index))]
 
@@ -172,6 +176,9 @@ class Map(_TableFunction):
     @property
     def keeps_count(self) -> bool:
         return not self.call.batched
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("map", batch_size=self.call.batch_size if self.call.batched else None)
 
     def _results(self, call: Call, piece: TableChunk, index: int) -> list[_Written]:
         results = []
@@ -253,6 +260,9 @@ class Pack(Local):
     @property
     def decides_rows(self) -> bool:
         return self.agrees and any(step.work for step in self.upstream.walk())
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("pack", length=self.length)
 
     def describe(self) -> str:
         return f"pack to {self.length}"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.core.batch import Indices
-from feedline.core.digest import digest
 from feedline.core.stream import Context
 from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.media import embed
@@ -19,6 +17,7 @@ from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets._table.selection import shard as shard_rows
 from feedline.datasets._table.table import BLOCK_BYTES, Table
 from feedline.storage.files import DataFile
+from feedline.streams.identity import StepIdentity
 from feedline.streams.lanes import BlockWindow, equal_edges
 from feedline.streams.shards import BLOCK, SHARD, CountedShards, Span
 
@@ -45,9 +44,9 @@ class TableShards(CountedShards):
     def describe(self) -> str:
         return f"a table in {self.count} shards"
 
-    def identity(self) -> Any:
+    def identity(self) -> StepIdentity:
         tags = [file.content_tag(0) for file in (self.files or {}).values()]
-        return digest([TableSource(self.table, Format()).identity(), tags])
+        return StepIdentity("table", rows=TableSource(self.table, Format()).identity(), files=tags)
 
     def blank(self) -> TableChunk:
         return TableChunk.empty(self.table.features)
