@@ -17,8 +17,8 @@ from feedline.core.errors import describe
 from feedline.core.host import cores_here
 from feedline.core.read_ahead import map_ahead
 from feedline.datasets import Dataset
-from feedline.datasets._formats.formatting import is_media
 from feedline.datasets._progress import progress_bar
+from feedline.datasets.features import is_media
 
 Place = dict[str, Any]
 _ROWS = 32  # For one job of decoding.

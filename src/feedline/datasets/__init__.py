@@ -8,8 +8,7 @@ from feedline.datasets._column import Column
 from feedline.datasets._combining import concatenate_datasets, interleave_datasets
 from feedline.datasets._loading import load_dataset, load_from_disk
 from feedline.datasets._progress import disable_progress_bars, enable_progress_bars
-from feedline.datasets.dataset import Dataset
-from feedline.datasets.dataset_dict import DatasetDict
+from feedline.datasets.dataset import Dataset, DatasetDict
 from feedline.datasets.features import (
     Array2D,
     Array3D,

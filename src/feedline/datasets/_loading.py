@@ -20,8 +20,7 @@ from feedline.datasets._stream.file_shards import file_shards
 from feedline.datasets._stream.table_shards import TableShards
 from feedline.datasets._table.selection import rows_of
 from feedline.datasets._table.table import Table
-from feedline.datasets.dataset import Dataset
-from feedline.datasets.dataset_dict import DatasetDict
+from feedline.datasets.dataset import Dataset, DatasetDict
 from feedline.datasets.features import ClassLabel, Features
 from feedline.datasets.info import DatasetInfo
 from feedline.storage.remote import redact

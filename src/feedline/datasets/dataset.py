@@ -1,21 +1,28 @@
-"""The map-style dataset. Each verb is a few lines here, and the work is in the module for its job.
+"""`Dataset` and `DatasetDict`, which share a module because each makes the other.
 
-Indexing and formats are in `dataset_base.py`, and constructors and exports in `dataset_transfer.py`.
+Each verb is a few lines here, and its work is in the module for that job. Indexing and formats are in
+`_dataset_base.py`, and constructors and exports in `_dataset_transfer.py`.
 """
 
 from __future__ import annotations
 
+import html
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from feedline.core.deferred import Deferred
 from feedline.core.names import Names
 from feedline.datasets._build import columns as column_verbs
 from feedline.datasets._build import constructors
+from feedline.datasets._by_split import BySplit, Splits, each, each_in_place
 from feedline.datasets._dataset_transfer import DatasetTransfers
 from feedline.datasets._formats.encoding import columns_of
+from feedline.datasets._io import disk
+from feedline.datasets._io.pushing import Push
 from feedline.datasets._map.calls import Call, nothing
 from feedline.datasets._table import selection
 from feedline.datasets._table.table import concatenate
@@ -83,12 +90,10 @@ class Dataset(DatasetTransfers):
         generator: np.random.Generator | None = None,
         keep_in_memory: bool = False,
         load_from_cache_file: bool | None = None,
-    ) -> Any:
+    ) -> DatasetDict:
         """A `DatasetDict` of "train" and "test". Sizes are counts or fractions, and a quarter is for testing by
         default.
         """
-        from feedline.datasets.dataset_dict import DatasetDict
-
         labels = None if stratify_by_column is None else self._table.only([stratify_by_column]).arrow()[0]
         train, test = selection.train_test(len(self), train_size, test_size, shuffle, labels, seed, generator)
         return DatasetDict(train=self.select(train), test=self.select(test))
@@ -218,3 +223,96 @@ class Dataset(DatasetTransfers):
     ) -> Self:
         """Make a column into a `ClassLabel` of its values, sorted as text, or of these `names`."""
         return self._with(column_verbs.encode_classes(self._table, column, include_nulls, names))
+
+
+def _reads(name: str) -> Any:
+    def read(cls: Any, path_or_paths: Mapping[str, Any], **options: Any) -> Any:
+        return cls({split: getattr(Dataset, name)(paths, split, **options) for split, paths in path_or_paths.items()})
+
+    return classmethod(read)
+
+
+class DatasetDict(Splits[Dataset]):
+    """A verb is done to every split."""
+
+    map, filter, sort = each(Dataset.map), each(Dataset.filter), each(Dataset.sort)
+    flatten, flatten_indices = each(Dataset.flatten), each(Dataset.flatten_indices)
+    cast, cast_column = each(Dataset.cast), each(Dataset.cast_column)
+    select_columns, remove_columns = each(Dataset.select_columns), each(Dataset.remove_columns)
+    rename_column, rename_columns = each(Dataset.rename_column), each(Dataset.rename_columns)
+    with_format, with_transform = each(Dataset.with_format), each(Dataset.with_transform)
+    set_format, reset_format = each_in_place(Dataset.set_format), each_in_place(Dataset.reset_format)
+    set_transform = each_in_place(Dataset.set_transform)
+
+    column_names, num_rows, num_columns = BySplit[list[str]](), BySplit[int](), BySplit[int]()
+    shape, data, cache_files = BySplit[tuple[int, int]](), BySplit[pa.Table](), BySplit[list[dict[str, str]]]()
+
+    from_csv, from_json = _reads("from_csv"), _reads("from_json")
+    from_parquet, from_text = _reads("from_parquet"), _reads("from_text")
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<h4>{html.escape(str(split))}</h4>{dataset._repr_html_()}" for split, dataset in self.items())
+
+    def shuffle(self, seeds: int | Mapping[str, int] | None = None, seed: int | None = None, **options: Any) -> Self:
+        """With one seed for all, or one for each split."""
+        chosen = seed if seeds is None else seeds
+        return type(self)(
+            {s: d.shuffle(chosen[s] if isinstance(chosen, Mapping) else chosen, **options) for s, d in self.items()}
+        )
+
+    def unique(self, column: str) -> dict[str, list[Any]]:
+        return {split: dataset.unique(column) for split, dataset in self.items()}
+
+    def class_encode_column(self, column: str, include_nulls: bool = False) -> Self:
+        """The classes are those of all the splits, so each has one number even if a split lacks it."""
+        encoded = {split: dataset.class_encode_column(column, include_nulls) for split, dataset in self.items()}
+        names = sorted({name for dataset in encoded.values() for name in dataset.features[column].names})
+        return type(self)(
+            {split: dataset.class_encode_column(column, include_nulls, names=names) for split, dataset in self.items()}
+        )
+
+    def save_to_disk(
+        self,
+        dataset_dict_path: str | os.PathLike[str],
+        max_shard_size: Any = None,
+        num_shards: Mapping[str, int] | None = None,
+        num_proc: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """All the splits are replaced at once."""
+        disk.save(
+            {str(split): dataset.as_saved() for split, dataset in self.items()},
+            dataset_dict_path,
+            max_shard_size,
+            num_shards,
+            num_proc,
+            storage_options,
+        )
+
+    def push_to_hub(
+        self, repo_id: str, config_name: str = "default", set_default: bool | None = None, **options: Any
+    ) -> Any:
+        """Replace these splits on the Hub, in one commit. `options` are the fields of `pushing.Push`."""
+        tables = {str(split): dataset.as_saved().table for split, dataset in self.items()}
+        return Push(repo_id, config_name, set_default, **options).run(tables)
+
+    @classmethod
+    def load_from_disk(
+        cls,
+        dataset_dict_path: str | os.PathLike[str],
+        keep_in_memory: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> Self:
+        saved = disk.load(dataset_dict_path, bool(keep_in_memory), storage_options)
+        if isinstance(saved, disk.Saved):
+            raise FileNotFoundError(f"{dataset_dict_path} holds a single dataset. Use Dataset.load_from_disk.")
+        return cls({name: Dataset.from_saved(split) for name, split in saved.items()})
+
+    @classmethod
+    def from_hf(cls, splits: Mapping[str, Any]) -> Self:
+        return cls({str(split): Dataset.from_hf(dataset) for split, dataset in splits.items()})
+
+    def to_hf(self) -> Any:
+        import datasets
+
+        return datasets.DatasetDict({split: dataset.to_hf() for split, dataset in self.items()})

@@ -306,6 +306,11 @@ def contains(feature: Any, kinds: Any) -> bool:
     return contains(feature.feature, kinds) if isinstance(feature, List) else isinstance(feature, kinds)
 
 
+def is_media(feature: Any) -> bool:
+    """Whether there is an image or a sound anywhere inside."""
+    return type(feature) is not Value and contains(feature, (Image, Audio))
+
+
 def decoding(feature: Any, enable: bool) -> Any:
     """With `decode` set so in each image and sound."""
     if isinstance(feature, Mapping):

@@ -19,7 +19,7 @@ from feedline.core.memory import buffers
 from feedline.core.names import listed
 from feedline.core.ragged import columnar, lists
 from feedline.datasets._formats.encoding import encode_columns, is_pil
-from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, Value, contains
+from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, is_media
 from feedline.storage.types import is_number, list_parts
 
 _ALIASES = {
@@ -70,10 +70,6 @@ class Format:
             return self
         left_out = {renamed.get(name, name) for name in before if name not in self.columns}
         return dataclasses.replace(self, columns=tuple(name for name in after if name not in left_out))
-
-
-def is_media(feature: Any) -> bool:
-    return type(feature) is not Value and contains(feature, (Image, Audio))
 
 
 def joined_list(arrays: Sequence[pa.Array]) -> list[Any]:

@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from feedline.core.digest import digest
 from feedline.core.read_ahead import map_ahead
-from feedline.datasets._formats.formatting import is_media
 from feedline.datasets._table.casting import make_lists, null_mask
 from feedline.datasets._table.table import Table
-from feedline.datasets.features import MEDIA, Audio, Image, List
+from feedline.datasets.features import MEDIA, Audio, Image, List, is_media
 from feedline.storage.files import DataFile
 from feedline.storage.types import list_parts
 

@@ -13,10 +13,10 @@ from feedline.core.deferred import is_tensor
 from feedline.core.indexed import Planning, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey, draw_seed
 from feedline.core.ragged import columnar
-from feedline.datasets._formats.formatting import Format, Formatter, is_media, joined_list, to_pandas
+from feedline.datasets._formats.formatting import Format, Formatter, joined_list, to_pandas
 from feedline.datasets._table import table as tables
 from feedline.datasets._table.table import InMemory, Table, View, as_array
-from feedline.datasets.features import Image, Objects, storage_type
+from feedline.datasets.features import Image, Objects, is_media, storage_type
 
 _PROBES = 16  # Rows that go into a table's identity.
 _LONG_ROW = 16 << 10  # Such rows become objects where they lie, since gathering them would be one more copy.

@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from feedline.core.read_ahead import read_ahead
 from feedline.datasets._build.columns import rewrite
-from feedline.datasets._formats.formatting import Format, is_media
+from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.media import embed, linked_files
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.selection import shard
 from feedline.datasets._table.table import BLOCK_BYTES, OnDisk, Table, Temporary
-from feedline.datasets.features import Features
+from feedline.datasets.features import Features, is_media
 from feedline.datasets.info import DatasetInfo
 from feedline.storage.atomic import Committed, replacing
 from feedline.storage.cache import cache_folder

@@ -16,11 +16,11 @@ import pyarrow as pa
 from pyarrow import parquet as pq
 
 from feedline.core.read_ahead import map_ahead
-from feedline.datasets._formats.formatting import is_media
 from feedline.datasets._io.disk import portable_blocks
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.selection import shard
 from feedline.datasets._table.table import BLOCK_BYTES, Table
+from feedline.datasets.features import is_media
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
 from feedline.storage.formats.as_text import CsvText, JsonText, text_of

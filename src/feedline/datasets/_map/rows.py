@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from feedline.datasets._formats.copies import IMMUTABLE, copy_of, is_unchanged
-from feedline.datasets._formats.formatting import is_media
 from feedline.datasets._formats.source import TableSource
-from feedline.datasets.features import Objects
+from feedline.datasets.features import Objects, is_media
 
 DELETED: Any = object()
 

@@ -9,9 +9,10 @@ from feedline.core.batch import Batch, Rows
 from feedline.core.destination import Destination
 from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
-from feedline.datasets._formats.formatting import Format, is_media
+from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._stream.chunk import TableChunk
+from feedline.datasets.features import is_media
 
 
 class Reading:

@@ -21,12 +21,12 @@ from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.user_code.effects import effects_of
 from feedline.datasets._formats.copies import copy_of
 from feedline.datasets._formats.encoding import check_columns
-from feedline.datasets._formats.formatting import Format, is_media
+from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._map.calls import Call
 from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets._table.casting import make_lists
-from feedline.datasets.features import Features, List, from_type
+from feedline.datasets.features import Features, List, from_type, is_media
 from feedline.storage.types import is_list, is_number, list_parts
 from feedline.streams.applying import Computed, note_shift
 from feedline.streams.identity import StepIdentity
