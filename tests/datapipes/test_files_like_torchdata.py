@@ -2,13 +2,14 @@
 
 import bz2
 import csv
+import io
 import json
 import tarfile
 
 import pytest
 
 from feedline import DataLoader
-from feedline.datapipes.iter import FileOpener
+from feedline.datapipes.iter import FileOpener, IterableWrapper
 
 
 def test_a_decompressed_tar_can_be_iterated(tmp_path):
@@ -51,6 +52,26 @@ def test_plain_csv_is_read_as_the_csv_module_reads_it(tmp_path, text):
     files = FileOpener([tmp_path / "a.csv"])
     assert list(files.parse_csv()) == list(csv.reader(text.splitlines()))
     assert list(files.parse_csv_as_dict()) == list(csv.DictReader(text.splitlines()))
+
+
+def test_the_csv_modules_limit_is_not_changed_even_while_a_row_is_read():
+    seen = set()
+
+    class Watched(io.StringIO):
+        def readline(self, size=-1):
+            seen.add(csv.field_size_limit())
+            return super().readline(size)
+
+    rows = list(IterableWrapper([("a.csv", Watched("a,b\n" * 200))], deepcopy=False).parse_csv())
+    assert (len(rows), seen) == (200, {csv.field_size_limit()})
+
+
+def test_a_dialect_that_the_user_has_registered_is_found():
+    csv.register_dialect("bars", delimiter="|")
+    try:
+        assert list(IterableWrapper([("a.csv", io.StringIO("a|b,c\n"))]).parse_csv(dialect="bars")) == [["a", "b,c"]]
+    finally:
+        csv.unregister_dialect("bars")
 
 
 def test_the_csv_modules_limit_is_left_as_it_was(tmp_path):

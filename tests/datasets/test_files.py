@@ -188,7 +188,9 @@ def test_compressed_files(read, extension, pack):
 
 
 def test_parquet_files_of_other_writers(public_data, tmp_path):
-    for path in sorted((public_data / "parquet").glob("*.parquet")):
+    paths = sorted((public_data / "parquet").glob("*.parquet"))
+    assert paths
+    for path in paths:
         expected, dataset = pq.read_table(path), Dataset.from_parquet(path)
         order = list(range(len(dataset)))[::-1]
         dataset.select(order).save_to_disk(tmp_path / path.stem)

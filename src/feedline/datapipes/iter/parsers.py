@@ -21,6 +21,7 @@ from feedline.datapipes._steps.ops import Op, mapping
 from feedline.datapipes._steps.stage import then
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
+from feedline.storage.formats import csv_rows
 from feedline.storage.formats.csv_layout import Layout, sniff
 from feedline.storage.remote import redact
 from feedline.streams.plan import Plan
@@ -167,20 +168,12 @@ class _CsvRows:
             options = {"delimiter": layout.separator, "skipinitialspace": layout.padded and self._header, **options}
             if self._header:
                 self._skip += layout.lines_above
-        self._reader = csv.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
-
-    def _next_row(self) -> list[Any] | None:
-        """The `csv` module has one limit on a cell for the whole process, so it is raised only for this call."""
-        before = csv.field_size_limit(limits.LONGEST_LINE)
-        try:
-            return next(self._reader, None)
-        finally:
-            csv.field_size_limit(before)
+        self._reader = csv_rows.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
 
     def __iter__(self) -> Iterator[list[Any]]:
         try:
             self._open()
-            while (row := self._next_row()) is not None:
+            for row in self._reader:
                 if self._plain and not (any(row) or 0 in row):  # Under QUOTE_NONNUMERIC a cell may be the number 0.
                     continue
                 # An empty cell by itself was written in quotes. \x1a is the end-of-file mark of DOS.
@@ -188,7 +181,7 @@ class _CsvRows:
                     yield row
         except UnicodeDecodeError as error:
             raise _undecodable(error, self._name, self.line) from None
-        except (csv.Error, ValueError) as error:
+        except csv_rows.ERRORS as error:
             raise self.fault(str(error)) from None
 
     def fault(self, cause: str) -> ValueError:
