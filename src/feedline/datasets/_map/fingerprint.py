@@ -229,7 +229,7 @@ class _Hasher(pickle.Pickler):
         self.attributes |= found.attributes
         self._names |= found.globals
         self._texts |= found.texts
-        builtins = function.__builtins__
+        builtins = getattr(function, "__builtins__")  # noqa: B009 (Some versions of the stubs lack it.)
         reached = {
             n: (scope if n in scope else builtins)[n] for n in sorted(found.globals) if n in scope or n in builtins
         }
