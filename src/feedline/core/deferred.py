@@ -24,6 +24,7 @@ class Deferred(ModuleType):
 
 if TYPE_CHECKING:
     import torch as torch
+    from PIL import Image
 else:
     torch = Deferred("torch")
 
@@ -35,3 +36,8 @@ def has_torch() -> bool:
 
 def is_tensor(value: Any) -> TypeGuard[torch.Tensor]:
     return has_torch() and isinstance(value, torch.Tensor)
+
+
+def is_pil_image(value: object) -> TypeGuard[Image.Image]:
+    """Pillow is optional, and no image of its can exist until it is imported."""
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))

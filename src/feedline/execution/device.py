@@ -14,7 +14,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,12 +24,14 @@ from feedline.core.destination import Unnormalized
 from feedline.core.memory import buffers
 from feedline.execution.executor import size_of
 
+K = TypeVar("K")
+T = TypeVar("T")
 _BACKGROUND_BYTES = 256 << 10  # A smaller batch is moved sooner than it is handed to a thread.
 _THREAD_SAFE = ("cpu", "cuda", "meta")  # Driving another device, such as MPS, from two threads can abort the process.
 
 
 def usable_device(wanted: torch.device | str | int) -> torch.device:
-    """With its index, which by default is that of the current device."""
+    """The wanted device with an index, by default that of the current device. Raises if there is no such device."""
     device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
     if device.type in ("cpu", "meta"):
         return device
@@ -87,12 +89,13 @@ class PinnedPool(buffers.BufferPool):
         return tensor.pin_memory()
 
 
-def _with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:
+def _with_values(mapping: Mapping[K, T], values: dict[K, T]) -> Mapping[K, T]:
     if type(mapping) is dict:
         return values
     try:
         if not isinstance(mapping, MutableMapping):
-            return type(mapping)(values)  # type: ignore[call-arg]
+            kind: Callable[..., Mapping[K, T]] = type(mapping)
+            return kind(values)
         twin = copy.copy(mapping)  # It keeps any attributes.
         twin.update(values)
     except TypeError:
@@ -100,12 +103,12 @@ def _with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[
     return twin
 
 
-def _with_items(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
+def _with_items(sequence: Sequence[T], items: list[T]) -> Sequence[T]:
     if type(sequence) is list:
         return items
     try:
         if not isinstance(sequence, MutableSequence):
-            kind: Any = type(sequence)
+            kind: Callable[..., Sequence[T]] = type(sequence)
             return kind(*items) if hasattr(sequence, "_fields") else kind(items)
         twin = copy.copy(sequence)
         for number, item in enumerate(items):
@@ -115,7 +118,7 @@ def _with_items(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
     return twin
 
 
-def map_leaves(change: Callable[[Any], Any], batch: Any, method: str = "to") -> Any:
+def map_leaves(change: Callable[[object], object], batch: object, method: str = "to") -> Any:
     """The same structure, in the same types. Whatever has a `method` of that name is a leaf, as tensors are."""
     if type(batch) is Unnormalized or callable(getattr(batch, method, None)):
         return change(batch)
@@ -149,11 +152,11 @@ class SideStream:
 
 
 class _Started(NamedTuple):
-    future: Future[Any]
+    future: Future[object]
 
 
 class Mover:
-    """`device` is None if batches are only to be pinned, and `pool` is None if they are not."""
+    """Pins batches and moves them. `device` is None if they are only pinned, and `pool` is None if they are not."""
 
     def __init__(self, device: torch.device | None, pool: PinnedPool | None) -> None:
         self._device, self._pool = device, pool
@@ -161,28 +164,31 @@ class Mover:
         self.working = SideStream(device)  # For making batches.
         self._thread: ThreadPoolExecutor | None = None
 
-    def _pin(self, leaf: Any) -> Any:
+    def _pin(self, leaf: object) -> object:
         if self._pool is None:
             return leaf
         if isinstance(leaf, torch.Tensor):
             return self._pool.pinned(leaf) if leaf.is_cpu else leaf
-        return leaf.pin_memory() if callable(getattr(leaf, "pin_memory", None)) else leaf
+        return pin() if callable(pin := getattr(leaf, "pin_memory", None)) else leaf
 
-    def _send(self, leaf: Any) -> Any:
-        assert self._device is not None
+    def _send(self, leaf: object) -> object:
         if type(leaf) is Unnormalized:
-            return leaf._replace(pixels=self._send(leaf.pixels)).finished()
-        if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
-            return leaf
-        source = self._pin(leaf) if leaf.layout == torch.strided else leaf
+            return leaf._replace(pixels=self._send_tensor(leaf.pixels)).finished()
+        return self._send_tensor(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    def _send_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert self._device is not None
+        if not tensor.is_cpu:
+            return tensor
+        source = self._pool.pinned(tensor) if self._pool is not None and tensor.layout == torch.strided else tensor
         return source.to(self._device, non_blocking=self._device.type == "cuda")
 
-    def _move(self, batch: Any) -> Any:
+    def _move(self, batch: object) -> object:
         with torch.accelerator.device_index(None if self._pool is None else self._pool.index), self._side.used():
             return map_leaves(self._pin, batch, "pin_memory") if self._device is None else map_leaves(self._send, batch)
 
-    def start(self, batch: Any) -> Any:
-        """What to give `deliver` later, in place of the batch."""
+    def start(self, batch: object) -> Any:
+        """Begin to move a large batch in the background. The result is what to give `deliver` in place of the batch."""
         if self._device is not None and self._device.type not in _THREAD_SAFE:
             return batch
         if type(batch) is _Started or size_of(batch) < _BACKGROUND_BYTES:
@@ -190,13 +196,14 @@ class Mover:
         self._thread = self._thread or ThreadPoolExecutor(1, "feedline")
         return _Started(self._thread.submit(self._move, batch))
 
-    def _hand_over(self, leaf: Any) -> Any:
+    def _hand_over(self, leaf: object) -> object:
         """An object that moves itself does so here, since we cannot see its tensors to make them safe."""
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
             leaf.record_stream(torch.cuda.current_stream(leaf.device))  # Or its memory could be reused while in use.
-        return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        return move(self._device) if callable(move := getattr(leaf, "to", None)) else leaf
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: object) -> Any:
+        """The batch on its device, ready for use on the caller's current stream."""
         moved = batch.future.result() if type(batch) is _Started else self._move(batch)
         return moved if self._device is None else map_leaves(self._hand_over, moved)
 

@@ -9,10 +9,14 @@ from typing import Any
 
 from feedline.core import timing
 from feedline.core.stream import run_inline
-from feedline.execution.executor import UNSENDABLE, Outcome, WorkerDiedError
-from feedline.execution.prefetch import Prefetcher
+from feedline.execution.executor import UNSENDABLE, J, Outcome, V, WorkerDiedError
+from feedline.execution.prefetch import N, Prefetcher
 
 _MISSES = 3  # After this many results in a row that could not be sent back, a stage stays in this process.
+
+
+# The stages of a pipeline take and give different types, so only `Dispatcher.run` can name them.
+_Ticket = list[Outcome[Any, float]]  # It is empty until the outcome of its job has come.
 
 
 class Dispatcher:
@@ -22,51 +26,62 @@ class Dispatcher:
     """
 
     def __init__(
-        self, prefetcher: Prefetcher, works: Sequence[Callable[[Any], Any]], ahead: int, lanes: int | None = None
+        self,
+        prefetcher: Prefetcher[tuple[int, Any], object, float, _Ticket],
+        works: Sequence[Callable[..., object]],
+        ahead: int,
+        num_workers: int | None = None,
     ) -> None:
         self._prefetcher = prefetcher
         self._works = list(works)
         self._ahead = ahead
-        self._lanes = itertools.cycle(range(lanes or prefetcher.executor.lanes))
+        self._turns = itertools.cycle(range(num_workers or prefetcher.executor.num_workers))
 
-    def _outcome(self, ticket: list[Outcome]) -> Outcome:
+    def _outcome(self, ticket: _Ticket) -> Outcome[Any, float]:
         while not ticket:  # Outcomes come in the order of all stages' jobs. Those of others wait in their tickets.
             _, _, owner, outcome = self._prefetcher.get()
-            if isinstance(outcome.error, WorkerDiedError):  # Its lane's other jobs are lost, but may be wanted first.
+            if isinstance(
+                outcome.error, WorkerDiedError
+            ):  # That worker's other jobs are lost, but may be wanted first.
                 self._prefetcher.stop()
             owner.append(outcome)
         return ticket[0]
 
-    def run(self, work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        """A job whose result cannot be pickled, such as an open file, is run again here."""
+    def run(self, work: Callable[[J], V], jobs: Iterator[tuple[J, N]]) -> Iterator[tuple[V, N]]:
+        """The result of `work` for each job, in order, with the job's note.
+
+        A job whose result cannot be pickled, such as an open file, is run again in this process.
+        """
         number = next((n for n, known in enumerate(self._works) if known is work), None)
         if number is not None:
-            yield from self._run_on_workers(number, jobs)
+            yield from self._run_on_workers(number, work, jobs)
         yield from run_inline(work, jobs)
 
-    def _run_on_workers(self, number: int, jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        """It leaves the rest of the jobs if their results keep failing to come back."""
-        work = self._works[number]
-        waiting: deque[tuple[list[Outcome], Any, Any]] = deque()  # A job's ticket, the job and its note.
+    def _run_on_workers(
+        self, number: int, work: Callable[[J], V], jobs: Iterator[tuple[J, N]]
+    ) -> Iterator[tuple[V, N]]:
+        """If results keep failing to come back, this returns early and leaves the other jobs in `jobs`."""
+        waiting: deque[tuple[_Ticket, J, N]] = deque()  # A job's ticket, the job and its note.
         failure = None
         misses = 0
         while True:
             room = self._ahead - len(waiting) if misses < _MISSES else 0
             try:
                 for job, note in itertools.islice(jobs, room):
-                    ticket: list[Outcome] = []
+                    ticket: _Ticket = []
                     waiting.append((ticket, job, note))
-                    self._prefetcher.put(next(self._lanes), (number, job), ticket)
+                    self._prefetcher.put(next(self._turns), (number, job), ticket)
             except Exception as error:  # It is raised in its turn, after the rows before it.
                 failure = failure or error
             if not waiting:
                 break
             ticket, job, note = waiting.popleft()
+            value: Any
             value, fault, report = timing.stage(None, self._outcome, ticket)
-            misses = misses + 1 if report == UNSENDABLE else 0
+            misses = misses + 1 if report is UNSENDABLE else 0
             if fault is not None and not misses:
                 raise fault
-            timing.spent_elsewhere(timing.name_of(work), 0 if misses else report)
+            timing.spent_elsewhere(timing.name_of(work), report if isinstance(report, float) else 0)
             yield work(job) if misses else value, note
         if failure is not None:
             raise failure

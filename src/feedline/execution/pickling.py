@@ -13,7 +13,7 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType
+from types import FunctionType, NotImplementedType
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import cloudpickle
@@ -26,6 +26,7 @@ from feedline.core.torch_private import wraps_no_memory
 from feedline.execution.executor import UNSENDABLE, Outcome
 
 T = TypeVar("T")
+_Reduced = tuple[Callable[..., object], tuple[object, ...]]  # A function that rebuilds an object, and its arguments.
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
 _NUMPY_TYPES = {
     torch.from_numpy(np.empty(0, code)).dtype
@@ -38,11 +39,13 @@ class Pickled(NamedTuple):
     arrays: list[NDArray[np.uint8]]  # The buffers that were left out of it, as views. `pickle.loads` needs them.
 
 
-def _from_bytes(data: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _from_bytes(data: bytes | bytearray | NDArray[np.uint8], code: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, code).reshape(shape))
 
 
-def _restore(dense: torch.Tensor, dtype: torch.dtype, axes: list[int], kind: type, state: dict[str, Any]) -> Any:
+def _restore(
+    dense: torch.Tensor, dtype: torch.dtype, axes: list[int], kind: type[torch.Tensor], state: dict[str, object]
+) -> torch.Tensor:
     tensor = dense.view(dtype).permute(axes)
     tensor = tensor if kind is torch.Tensor else tensor.as_subclass(kind)
     vars(tensor).update(state)
@@ -54,8 +57,8 @@ def _pickles_itself(kind: type) -> bool:
     return any(getattr(kind, name, None) is not getattr(torch.Tensor, name, None) for name in _PICKLING_HOOKS)
 
 
-def _reduce_tensor(tensor: Any) -> Any:
-    """As a NumPy buffer, which the pickler hands over instead of copying."""
+def _reduce_tensor(tensor: torch.Tensor) -> _Reduced | NotImplementedType:
+    """Describe a tensor by a NumPy buffer, which the pickler hands over instead of copying it."""
     kind = type(tensor)
     if kind is not torch.Tensor and (wraps_no_memory(tensor) or _pickles_itself(kind)):
         return NotImplemented
@@ -65,8 +68,8 @@ def _reduce_tensor(tensor: Any) -> Any:
         return NotImplemented
     if kind is torch.Tensor and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous() and not vars(tensor):
         array = tensor.numpy()
-        return _from_bytes, (pickle.PickleBuffer(array), array.dtype.str, array.shape)
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))  # Keeps channels last, if they are.
+        return _from_bytes, (pickle.PickleBuffer(array.data), array.dtype.str, array.shape)
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])  # Keeps channels last, if they are.
     dense = tensor.as_subclass(torch.Tensor).permute(order).contiguous()
     if dense.dtype not in _NUMPY_TYPES:
         dense = dense.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dense.dtype.itemsize])
@@ -75,14 +78,14 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 class _ByName(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
         return _reduce_tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
 
 
 class _ByValue(cloudpickle.Pickler):
     """For lambdas, and for classes that cannot be imported."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
         return _reduce_tensor(value) if isinstance(value, torch.Tensor) else super().reducer_override(value)
 
 
@@ -101,16 +104,16 @@ class _ForNewProcess(_ByValue):
 
     dispatch_table: ClassVar[ChainMap[type, Any]] = ChainMap({}, cloudpickle.Pickler.dispatch_table)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.is_shared():
             return NotImplemented
-        in_main = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
-        if in_main and value.__qualname__ in _defined_on_import():
+        named = value if isinstance(value, type | FunctionType) else None
+        if named is not None and named.__module__ == "__main__" and named.__qualname__ in _defined_on_import():
             return NotImplemented
         return super().reducer_override(value)
 
 
-def _dumps(pickler: Any, value: Any, least: int) -> Pickled:
+def _dumps(pickler: type[pickle.Pickler], value: object, least: int) -> Pickled:
     file = io.BytesIO()
     left_out: list[NDArray[np.uint8]] = []
 
@@ -124,7 +127,7 @@ def _dumps(pickler: Any, value: Any, least: int) -> Pickled:
     return Pickled(file.getvalue(), left_out)
 
 
-def dumps(value: Any, least: int = sys.maxsize) -> Pickled:
+def dumps(value: object, least: int = sys.maxsize) -> Pickled:
     """The pickle, and the buffers of `least` bytes or more that it leaves out. By default it leaves out none."""
     try:
         return _dumps(_ByName, value, least)
@@ -132,12 +135,12 @@ def dumps(value: Any, least: int = sys.maxsize) -> Pickled:
         return dumps_by_value(value, least)
 
 
-def dumps_by_value(value: Any, least: int = sys.maxsize) -> Pickled:
+def dumps_by_value(value: object, least: int = sys.maxsize) -> Pickled:
     """As `dumps`, for a process that cannot import the main script."""
     return _dumps(_ByValue, value, least)
 
 
-def dumps_for_new_process(value: Any, least: int) -> Pickled:
+def dumps_for_new_process(value: object, least: int) -> Pickled:
     """As `dumps`, while `multiprocessing` is starting the process."""
     _ForNewProcess.dispatch_table.maps[0] = ForkingPickler(io.BytesIO()).dispatch_table  # Imports add to it.
     return _dumps(_ForNewProcess, value, least)
@@ -187,11 +190,11 @@ class PackedError:
         trace = "".join(traceback.format_exception(error))
         self._fields = whole, parts, lineage, str(error), getattr(error, "__notes__", []), trace
 
-    def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...]]:
+    def __reduce__(self) -> _Reduced:
         return _unpack_error, self._fields
 
 
-def pack_outcome(pack: Callable[[tuple[Any, ...]], T], outcome: Outcome) -> T:
+def pack_outcome(pack: Callable[[tuple[object, PackedError | None, object]], T], outcome: Outcome[object, object]) -> T:
     """Give its fields to `pack`, which pickles them. If that fails, `pack` is given the error in their place."""
     try:
         return pack((outcome.value, None if outcome.error is None else PackedError(outcome.error), outcome.report))

@@ -11,22 +11,24 @@ import signal
 import socket
 import time
 import weakref
+from collections.abc import Callable, Sequence
+from multiprocessing.context import BaseContext
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, Generic
 
 from feedline.core.memory import shared_memory
 from feedline.core.memory.buffers import SMALL
 from feedline.execution import channel, open_files, worker_process
-from feedline.execution.executor import Outcome, Reply, Worker, WorkerDiedError
+from feedline.execution.executor import J, Outcome, R, Reply, V, Worker, WorkerDiedError
 from feedline.execution.pickling import dumps, dumps_for_new_process
 from feedline.execution.transport import Receiver, aligned
 
 _PULSE_SECONDS = 0.5  # A dead worker's channel stays open if a child of its own holds it, so we also ask.
 
 
-def _unpack(body: bytes, memory: Any, edges: list[tuple[int, int]]) -> Worker:
+def _unpack(body: bytes, memory: shared_memory.SentDescriptor | None, edges: list[tuple[int, int]]) -> object:
     arrays = []
-    if edges:
+    if memory is not None:
         descriptor = memory.detach()
         whole = shared_memory.attach(descriptor, os.fstat(descriptor).st_size, shared=False)
         os.close(descriptor)
@@ -37,12 +39,12 @@ def _unpack(body: bytes, memory: Any, edges: list[tuple[int, int]]) -> Worker:
 class _Parcel:
     """A worker on its way to a process that does not fork. All such processes share one copy of its arrays."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: object) -> None:
         self._worker = worker
         self._descriptor = -1
         self._edges: list[tuple[int, int]] = []  # Of each array in the shared copy.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         body, arrays = dumps_for_new_process(self._worker, SMALL)
         edges, size = [], 0
         for array in arrays:
@@ -59,15 +61,17 @@ class _Parcel:
 
 
 class _Child:
-    def __init__(self, context: Any, worker: Any, lane: int, lanes: int, spare: int) -> None:
+    """One worker process, and the parent's end of the channel to it. `context` is one of `multiprocessing`'s."""
+
+    def __init__(self, context: Any, worker: object, worker_id: int, num_workers: int, spare: int) -> None:
         self.end, theirs = channel.open_channel()
         self.receiver = Receiver(self.end)
         self.started = False
         offsets = open_files.read_offsets() if context.get_start_method() == "fork" else {}
         self.process = context.Process(
             target=worker_process.main,
-            args=([worker], theirs, lane, lanes, spare, offsets),
-            name=f"feedline-{lane}",
+            args=([worker], theirs, worker_id, num_workers, spare, offsets),
+            name=f"feedline-{worker_id}",
             daemon=True,
         )
         with theirs:
@@ -80,7 +84,7 @@ class _Child:
         self.poll.register(self.end, select.POLLIN)
 
     def wait(self, deadline: float | None) -> None:
-        """Until there is something to read. Raises EOFError if there never will be."""
+        """Wait until there is something to read. Raises EOFError if there never will be."""
         while True:
             left = _PULSE_SECONDS if deadline is None else min(_PULSE_SECONDS, deadline - time.monotonic())
             if self.poll.poll(1000 * max(left, 0)):
@@ -92,7 +96,7 @@ class _Child:
 
 
 def _end(children: dict[int, _Child], owner: int) -> None:
-    """Closing its channel tells a worker to go. A fork of the `owner` leaves them alone."""
+    """End the workers by closing their channels. Only the process `owner` does so, and not a fork of it."""
     ending = list(children.values()) if os.getpid() == owner else []
     children.clear()
     for child in ending:
@@ -116,24 +120,28 @@ def _cause(code: int | None) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)}{hint})"
 
 
-class Processes:
-    def __init__(self, worker: Worker, lanes: int, context: Any, spare: int) -> None:
-        self.lanes, self._spare = lanes, spare
+class Processes(Generic[J, V, R]):
+    """Each worker is a process, which keeps up to `spare` idle buffers of each size for its batches."""
+
+    def __init__(self, worker: Worker[J, V, R], num_workers: int, context: BaseContext | None, spare: int) -> None:
+        self.num_workers, self._spare = num_workers, spare
         self._context = context or multiprocessing.get_context()
         self._worker = worker if self._context.get_start_method() == "fork" else _Parcel(worker)
         self._children: dict[int, _Child] = {}
-        self._generation = 0  # Replies to forgotten jobs carry an older one.
+        self._generation = 0  # Each reply carries this number, so that replies to forgotten jobs can be dropped.
         weakref.finalize(self, _end, self._children, os.getpid())
 
-    def submit(self, lane: int, jobs: list[Any]) -> None:
-        child = self._children.get(lane)
+    def submit(self, worker_id: int, jobs: Sequence[J]) -> None:
+        child = self._children.get(worker_id)
         if child is None:
-            child = self._children[lane] = _Child(self._context, self._worker, lane, self.lanes, self._spare)
+            child = self._children[worker_id] = _Child(
+                self._context, self._worker, worker_id, self.num_workers, self._spare
+            )
         with contextlib.suppress(ConnectionError):  # `receive` finds out that it has died.
             channel.send(child.end, dumps((self._generation, jobs, child.receiver.returned())).body)
 
-    def receive(self, lane: int, timeout: float | None) -> Reply:
-        child = self._children[lane]
+    def receive(self, worker_id: int, timeout: float | None) -> Reply[V, R]:
+        child = self._children[worker_id]
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             while True:
@@ -149,8 +157,8 @@ class Processes:
                 if generation == self._generation:
                     return Reply([Outcome(*row) for row in rows], seconds, nbytes)
         except EOFError:
-            _end({lane: self._children.pop(lane)}, os.getpid())
-        what = f"DataLoader worker {lane} (pid {child.process.pid}) {_cause(child.process.exitcode)}"
+            _end({worker_id: self._children.pop(worker_id)}, os.getpid())
+        what = f"DataLoader worker {worker_id} (pid {child.process.pid}) {_cause(child.process.exitcode)}"
         if not child.started and child.process.exitcode >= 0:
             raise RuntimeError(
                 f"{what} before it could start; its error is printed above. Unless workers fork, the script's "

@@ -6,29 +6,30 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Generic
 
-from feedline.execution.executor import Outcome, Reply, Worker, size_of
+from feedline.execution.executor import J, Outcome, R, Reply, V, Worker, size_of
 
 
-class Threads:
-    """Any free thread takes the next task. Lanes only sort the replies."""
+class Threads(Generic[J, V, R]):
+    """Any free thread takes the next task. The number of a worker only says in which queue its reply waits."""
 
-    def __init__(self, worker: Worker, lanes: int) -> None:
-        self.worker, self.lanes = worker, lanes
+    def __init__(self, worker: Worker[J, V, R], num_workers: int) -> None:
+        self.worker, self.num_workers = worker, num_workers
         self._pool: ThreadPoolExecutor | None = None
-        self._futures: defaultdict[int, deque[Future[Reply]]] = defaultdict(deque)
+        self._futures: defaultdict[int, deque[Future[Reply[V, R]]]] = defaultdict(deque)
 
-    def submit(self, lane: int, jobs: list[Any]) -> None:
+    def submit(self, worker_id: int, jobs: Sequence[J]) -> None:
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.lanes, "feedline")
-            self._task = _Task(self.worker, self.lanes)
-        self._futures[lane].append(self._pool.submit(self._task, jobs))
+            self._pool = ThreadPoolExecutor(self.num_workers, "feedline")
+            self._task = _Task(self.worker, self.num_workers)
+        self._futures[worker_id].append(self._pool.submit(self._task, jobs))
 
-    def receive(self, lane: int, timeout: float | None) -> Reply:
-        reply = self._futures[lane][0].result(timeout)
-        self._futures[lane].popleft()
+    def receive(self, worker_id: int, timeout: float | None) -> Reply[V, R]:
+        reply = self._futures[worker_id][0].result(timeout)
+        self._futures[worker_id].popleft()
         return reply
 
     def forget(self) -> None:
@@ -43,15 +44,15 @@ class Threads:
             self._pool = None
 
 
-class _Task:
+class _Task(Generic[J, V, R]):
     """What the threads of one pool call. Each starts the worker before its first jobs."""
 
-    def __init__(self, worker: Worker, lanes: int) -> None:
-        self._worker, self._lanes = worker, lanes
+    def __init__(self, worker: Worker[J, V, R], num_workers: int) -> None:
+        self._worker, self._lanes = worker, num_workers
         self._thread = threading.local()
         self._numbers = itertools.count()
 
-    def __call__(self, jobs: list[Any]) -> Reply:
+    def __call__(self, jobs: Sequence[J]) -> Reply[V, R]:
         if not hasattr(self._thread, "started"):
             try:
                 self._worker.start(next(self._numbers) % self._lanes, self._lanes)

@@ -13,7 +13,7 @@ import pickle
 import socket
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,13 @@ from feedline.execution.pickling import dumps
 _INLINE = 16 << 10  # A smaller array, or pickle, travels in the message itself.
 _PARCEL = 4 << 20  # Small arrays are copied into slots of up to this size.
 _MOST_LOANS = 8192  # A process may have 65,530 mappings. Past this many kept batches, new ones are copied out.
-_loans: dict[int, weakref.ref[Any]] = {}  # A weak reference calls back only for as long as it is held.
+_loans: dict[int, weakref.ref[NDArray[np.uint8]]] = {}  # A weak reference calls back only for as long as it is held.
 
 _MOST_SLOTS = 1024  # Of one worker, for making batches in. User code may keep any number of the arrays that we make.
 _forks = 0  # It changes whenever this process forks.
 
+# A worker says once that it has started. Each reply then has its generation, its seconds and the size of one outcome.
+Header = Literal["started"] | tuple[int, float, int]
 _Place = tuple[int, int, int]  # Of an array: its slot's address, its offset and its size.
 Returned = tuple[int, bool]  # The token of a loan, and whether its slot may be used again.
 
@@ -62,10 +64,12 @@ class Sender(BufferPool):
         self._slots: dict[int, int] = {}  # Sizes by address. The address names the slot to the parent too.
         self._news: list[tuple[int, int, int]] = []  # Address, size and descriptor. A size of 0 drops the slot.
         self._tokens = itertools.count()
-        self._lent: dict[int, Any] = {}  # By token. Holding an array keeps its slot out of the pool.
+        self._lent: dict[int, NDArray[np.uint8]] = {}  # By token. Holding an array keeps its slot out of the pool.
         self._retired: set[int] = set()  # The addresses of the slots to drop as soon as they are free.
         self._packed: list[tuple[bytes, list[_Place]]] = []  # The values of the next message.
-        self._holders: dict[int, Any] = {}  # An array on each slot that those values are in, by its address.
+        self._holders: dict[
+            int, NDArray[np.uint8]
+        ] = {}  # An array on each slot that those values are in, by its address.
         self._parcel = np.empty(0, np.uint8)  # The slot into which their other arrays are being copied.
         self._filled = 0
 
@@ -96,7 +100,7 @@ class Sender(BufferPool):
                 self._retired.add(address_of(self._lent[token]))
             del self._lent[token]
 
-    def _post(self, content: Any) -> None:
+    def _post(self, content: tuple[Header, bytes | _Place, dict[int, int]] | None) -> None:
         news, self._news = self._news, []
         descriptors = [descriptor for _, size, descriptor in news if size]
         channel.send(self._end, pickle.dumps((news, content), 5), descriptors)
@@ -116,13 +120,13 @@ class Sender(BufferPool):
         self._parcel[offset : offset + size] = array
         return address_of(self._parcel), offset, size
 
-    def pack(self, value: Any) -> None:
+    def pack(self, value: object) -> None:
         """Add a value to the next message, as it is now. User code may refill it for the next batch."""
         body, arrays = dumps(value, _INLINE)
         self._packed.append((body, list(map(self._place, arrays))))
 
-    def send(self, header: Any) -> None:
-        """Send the values that have been packed, after a `header` of plain values."""
+    def send(self, header: Header) -> None:
+        """Send the values that have been packed, after a `header`."""
         pickled = pickle.dumps(self._packed, 5)
         # A long pickle would fill the socket and stall the worker, so it goes into a slot too.
         contents = pickled if len(pickled) < 2 * _INLINE else self._place(np.frombuffer(pickled, np.uint8))
@@ -144,7 +148,7 @@ class Receiver:
         """The loans that have ended since the last call."""
         return [self._returned.popleft() for _ in range(len(self._returned))]
 
-    def receive(self) -> tuple[Any, list[Any]] | None:
+    def receive(self) -> tuple[Header, list[Any]] | None:
         """The next header and its values, or None if the message only announced slots."""
         message, descriptors = channel.receive(self._end)
         news, content = pickle.loads(message)
@@ -172,7 +176,7 @@ class Receiver:
     def _borrow(self, slot: int, token: int) -> NDArray[np.uint8]:
         returned, loans, forks = self._returned, _loans, _forks
 
-        def give_back(reference: weakref.ref[Any]) -> None:
+        def give_back(reference: weakref.ref[NDArray[np.uint8]]) -> None:
             del loans[id(reference)]
             returned.append((token, forks == _forks))
 

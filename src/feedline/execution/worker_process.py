@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
+from typing import Final
 
 import torch
 
@@ -19,13 +20,13 @@ from feedline.core.collate import stack_tensors
 from feedline.core.memory import buffers
 from feedline.core.torch_private import collate_fn_map, set_worker_info, stock_collators
 from feedline.execution import channel, open_files
-from feedline.execution.executor import Outcome, Worker, size_of
+from feedline.execution.executor import J, Outcome, R, V, Worker, size_of
 from feedline.execution.pickling import pack_outcome
 from feedline.execution.transport import Sender
 
 GRACE_SECONDS = 5.0  # For the running job and the user's finalisers, once the parent has let go. It is torch's too.
 _REPLY_SECONDS = 0.02  # If a task's jobs turn out slow, finished ones do not wait for the rest.
-STARTED = "started"
+STARTED: Final = "started"
 
 
 class _Inbox:
@@ -47,7 +48,7 @@ class _Inbox:
         os._exit(0)
 
 
-def _answer(sender: Sender, generation: int, coming: Iterable[Outcome]) -> None:
+def _answer(sender: Sender, generation: int, coming: Iterable[Outcome[V, R]]) -> None:
     """Run one task. It is a function of its own so that its outcomes, which hold slots, go when it ends."""
     nbytes = None  # Of the first outcome that waits to be sent.
     began = time.perf_counter()
@@ -61,7 +62,7 @@ def _answer(sender: Sender, generation: int, coming: Iterable[Outcome]) -> None:
         sender.send((generation, time.perf_counter() - began, nbytes))
 
 
-def _serve(worker: Worker, failure: Exception | None, inbox: _Inbox, sender: Sender) -> None:
+def _serve(worker: Worker[J, V, R], failure: Exception | None, inbox: _Inbox, sender: Sender) -> None:
     """A worker that could not start answers each job with that `failure`."""
     while (message := inbox.messages.get()) is not None and not inbox.closed:
         generation, jobs, returned = pickle.loads(message)
@@ -78,21 +79,31 @@ def _leave_signals_to_the_parent() -> None:
         signal.signal(signal.SIGINT, lambda number, frame: None)
 
 
-def main(held: list[Worker], end: socket.socket, lane: int, lanes: int, spare: int, offsets: dict[int, int]) -> None:
+def main(
+    held: list[Worker[J, V, R]],
+    end: socket.socket,
+    worker_id: int,
+    num_workers: int,
+    spare: int,
+    offsets: dict[int, int],
+) -> None:
+    """Serve tasks until the parent lets go. The settings that this changes are those of the worker process alone."""
     worker = held.pop()  # The process object keeps its arguments, and would keep the dataset's `__del__` from running.
     _leave_signals_to_the_parent()
     open_files.reopen(offsets)
     gc.freeze()  # A collection would write to every inherited object, and so copy the parent's memory.
     torch.set_num_threads(1)
+    # A user's collate_fn often calls torch's, which in a worker stacks into a new file in /dev/shm. Ours gives the same
+    # tensor in a slot, which is sent without a copy. torch documents this table as the way to change its collation.
     if collate_fn_map[torch.Tensor] is stock_collators[torch.Tensor]:
-        collate_fn_map[torch.Tensor] = stack_tensors  # For a collate_fn that calls torch's, which would use /dev/shm.
+        collate_fn_map[torch.Tensor] = stack_tensors
     inbox, sender = _Inbox(end), Sender(end, spare)
     buffers.current_pool.set(sender)
     with contextlib.suppress(ConnectionError):
         sender.send(STARTED)
         failure = None
         try:
-            worker.start(lane, lanes)
+            worker.start(worker_id, num_workers)
         except Exception as error:
             failure = error
         _serve(worker, failure, inbox, sender)

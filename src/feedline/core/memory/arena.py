@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 from multiprocessing.reduction import DupFd
-from typing import Any
 
 import numpy as np
 
@@ -33,10 +32,10 @@ class _SharedWords:
         weakref.finalize(self, os.close, descriptor)
         self.words = shared_memory.attach(descriptor, os.fstat(descriptor).st_size // 8 * 8).view(np.int64)
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> shared_memory.SentDescriptor:
         return DupFd(self._descriptor)
 
-    def __setstate__(self, descriptor: Any) -> None:
+    def __setstate__(self, descriptor: shared_memory.SentDescriptor) -> None:
         _SharedWords.__init__(self, descriptor.detach())
 
 
@@ -83,7 +82,7 @@ class Arena:
 
     @property
     def address(self) -> int:
-        """It is 0 until `open`."""
+        """Where the memory starts in this process, or 0 until `open` has been called."""
         return 0 if self._memory is None else address_of(self._memory.words)
 
     @property
@@ -98,7 +97,7 @@ class Arena:
 
     @property
     def full(self) -> bool:
-        """Whether something has been turned away."""
+        """Whether something could not be stored for lack of room."""
         return self._memory is not None and bool(self._memory.words[2])
 
     @property

@@ -6,6 +6,7 @@ into slots, and a slot returns to its pool when the last array or tensor on it d
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections import defaultdict
@@ -20,12 +21,19 @@ from feedline.core.deferred import torch
 SMALL = 64 << 10  # Below this, malloc reuses memory as well as we do.
 _SPARE_BYTES = 128 << 20  # Idle slots of one size are kept up to this, however many they are.
 
-# glibc hands memory back to the system, to fault it in again, until it has seen one large block freed. Leasing means
-# that it never would, and every decoded image and every large sample would pay. So it is shown one here.
-np.empty(31 << 20, np.uint8)
+
+@functools.cache
+def _free_a_large_block() -> None:
+    """Let glibc see what it would see in a program that did not lease its batches.
+
+    Until glibc has seen one large block freed, it hands freed memory back to the system and faults it in again, which
+    every decoded image and every large sample would pay for. Any program that frees a batch teaches it otherwise, but
+    a pool never frees one. This is done when the first pool is made, so importing feedline changes nothing.
+    """
+    np.empty(31 << 20, np.uint8)  # glibc ignores blocks of 32 MB and more.
 
 
-def address_of(array: NDArray[Any]) -> int:
+def address_of(array: NDArray[np.generic]) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
 
@@ -42,11 +50,13 @@ class BufferPool:
     """Slots by size. An empty pool allocates, so keeping a batch never blocks and never changes it."""
 
     def __init__(self, spare: int) -> None:
+        _free_a_large_block()
         self.spare = spare  # Idle slots to keep of each size.
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
-        self._leases: dict[int, weakref.ref[Any]] = {}
+        self._leases: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
 
     def take(self, size: int) -> NDArray[np.uint8]:
+        """An array of `size` bytes, whose slot comes back when the array and all views of it have died."""
         capacity = 1 << (size - 1).bit_length()  # Pages that are never touched cost nothing.
         idle, leases = self._idle[capacity], self._leases
         try:
@@ -55,7 +65,7 @@ class BufferPool:
             slot = self._allocate(capacity)
         most, pool = max(self.spare, _SPARE_BYTES // capacity), weakref.ref(self)
 
-        def give_back(reference: weakref.ref[Any]) -> None:
+        def give_back(reference: weakref.ref[NDArray[np.uint8]]) -> None:
             del leases[id(reference)]
             if (owner := pool()) is None:
                 return

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import os
 import tempfile
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core.deferred import torch
+
+
+class SentDescriptor(Protocol):
+    """What `multiprocessing.reduction.DupFd` makes of a descriptor, to carry it into a process that is starting."""
+
+    def detach(self) -> int: ...
 
 
 def create(size: int) -> int:

@@ -216,7 +216,7 @@ class StreamFeed(Feed):
         runner = start_runner(stream, settings, placement, worker_seed, works, workers)
         if in_processes and stateful:
             assert workers.prefetcher is not None
-            on_first = Dispatcher(workers.prefetcher, works, max(settings.ahead, 1), lanes=1)
+            on_first = Dispatcher(workers.prefetcher, works, max(settings.ahead, 1), num_workers=1)
             runner = StatefulRunner(stateful, on_first.run, runner)
         return plan, runner
 

@@ -88,7 +88,7 @@ class Resources:
         """The persistent workers. The method `reclaim` is called when a later pass takes them."""
         if self._reclaim is not None and (previous := self._reclaim()) is not None:
             previous()
-        if self._persistent is None or self._persistent.lanes != settings.num_workers:
+        if self._persistent is None or self._persistent.num_workers != settings.num_workers:
             self._persistent = self.new_executor(settings, worker, "processes", settings.num_workers)
         self._reclaim = weakref.WeakMethod(reclaim)
         self._persistent.forget()

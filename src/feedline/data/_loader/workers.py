@@ -100,7 +100,7 @@ class Workers:
     def _give_up(self) -> None:
         """A newer pass takes the persistent workers. If this one goes on, it starts its own."""
         if self.prefetcher is not None:
-            count = self.prefetcher.executor.lanes
+            count = self.prefetcher.executor.num_workers
             self.prefetcher.executor = self._resources.new_executor(self._settings, self._worker, "processes", count)
             self.prefetcher.stop()
             self.persistent = False

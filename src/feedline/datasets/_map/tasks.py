@@ -92,22 +92,25 @@ class _Worker:
         return Outcome(value, None, not stream.state.equals(before) or _cuda_generators() != on_devices)
 
 
-def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Outcome]]:
+def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Any, bool]]:
     if (executor := settings.workers(worker)) is None:
-        yield from ((rows, worker.compute(rows)) for rows in tasks)
+        for rows in tasks:
+            value, _, drew = worker.compute(rows)
+            yield rows, value, drew is True
         return
-    lanes = itertools.cycle(range(executor.lanes))
-    prefetcher = Prefetcher(executor, 2 * executor.lanes, 0, flexible=False, revive=lambda _, job: job)
+    lanes = itertools.cycle(range(executor.num_workers))
+    prefetcher: Prefetcher[range, object, bool, None]
+    prefetcher = Prefetcher(executor, 2 * executor.num_workers, 0, flexible=False, revive=lambda _, job: job)
     try:
         while True:
             for rows in itertools.islice(tasks, max(prefetcher.room, 0)):
-                prefetcher.put(next(lanes), rows)
+                prefetcher.put(next(lanes), rows, None)
             if not prefetcher.waiting:
                 return
             _, rows, _, outcome = prefetcher.get()
             if outcome.error is not None:
                 raise outcome.error
-            yield rows, outcome
+            yield rows, outcome.value, outcome.report is True
     finally:
         executor.stop()
 
@@ -145,7 +148,7 @@ def _run(table: Table, format: Format, call: Call, settings: Settings, filters: 
         tasks = table.spans(_task_rows(source, call, settings))
         worker = _Worker(source, call, filters, seed, rank=0 if settings.num_proc else None)
         with progress_bar(settings.desc or ("Filter" if filters else "Map"), len(table)) as bar:
-            for rows, (value, _, draws) in _outcomes(worker, tasks, settings):
+            for rows, value, draws in _outcomes(worker, tasks, settings):
                 drew |= draws
                 yield from [Block.of(pa.table({"keep": value}))] if filters else _noted(value, build.notes)
                 bar.update(len(rows))

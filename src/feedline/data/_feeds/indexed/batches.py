@@ -183,7 +183,8 @@ class IndexedBatches(Batches):
             batches, samples, cursor, last = reached
             if batches >= self._exhausted:
                 self._order.exhaust()
-            if report is None or not report.skipped or self._sampling.batched:  # Unbatched, a bad sample has no step.
+            # Unbatched, a bad sample has no step.
+            if type(report) is not Report or not report.skipped or self._sampling.batched:
                 break
         if self._hook_is_here:
             self._precaution.take(self._ask_dataset)

@@ -143,7 +143,8 @@ class Fetcher:
         rest = "the dataset's code" if self.user_code else "gathering"
         outcome = timing.timed(stages := timing.Stages(), rest, self.fetch, job)
         self._untimed = min(int(_TIMED_SECONDS / (stages.here or 1)), _MOST_UNTIMED)
-        return outcome._replace(report=(outcome.report or Report())._replace(stages=dict(stages.seconds)))
+        report = outcome.report if type(outcome.report) is Report else Report()
+        return outcome._replace(report=report._replace(stages=dict(stages.seconds)))
 
     def fetch(self, job: Job) -> Outcome:
         if self._untimed <= 0:

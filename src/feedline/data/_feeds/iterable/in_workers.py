@@ -15,7 +15,7 @@ from feedline.data._feeds.iterable.cursor import CopyCursor, carried_over
 from feedline.data._feeds.iterable.fetch import CopyFetcher, Opening, Report
 from feedline.data._loader.passes import Batches, Position, State
 from feedline.data._loader.workers import Workers
-from feedline.execution.executor import Outcome, WorkerDiedError
+from feedline.execution.executor import WorkerDiedError
 from feedline.execution.prefetch import Prefetcher
 
 
@@ -36,7 +36,7 @@ class WorkerBatches(Batches):
         self.start = self._at = start
         self.copies, self._turn, self._compared = list(start.cursor.copies), start.cursor.turn, start.cursor.compared
         self._asked: dict[int, int] = {}  # By worker, the number of the next batch to ask for.
-        self._received: deque[tuple[int, Outcome]] = deque()
+        self._received: deque[tuple[int, tuple[Any, BaseException | None, Report]]] = deque()
         workers.start(fetcher, fetcher.setup.place, count, revive=self._revive)
         self._fill()
 
@@ -61,29 +61,29 @@ class WorkerBatches(Batches):
                 opening = None if worker in self._asked else self._opening_of(worker)
                 number = self._asked.get(worker, copies[worker].batches)
                 self._asked[worker] = number + 1
-                prefetcher.put(worker, (number, opening))
+                prefetcher.put(worker, (number, opening), None)
 
-    def _receive(self) -> tuple[int, Outcome]:
+    def _receive(self) -> tuple[int, tuple[Any, BaseException | None, Report]]:
         if not self._prefetcher.waiting:
             self._fill()
         worker, job, _, outcome = self._workers.get(self._prefetcher)
         if isinstance(outcome.error, WorkerDiedError):
             self._prefetcher.stop()
             raise locate(outcome.error, f"each time, in batch {job[0]} of {type(self._dataset).__name__}")
-        if type(outcome.report) is not Report:  # The worker could not start, or could not send its batch.
-            outcome = outcome._replace(report=Report(self.copies[worker]))
-        return worker, outcome
+        # There is no report if the worker could not start, or could not send its batch.
+        report = outcome.report if type(outcome.report) is Report else Report(self.copies[worker])
+        return worker, (outcome.value, outcome.error, report)
 
     def _receive_round(self) -> None:
         """One batch from each worker. If they are all the same, they stand for one."""
         while len(self._received) < len(self.copies):
             self._received.append(self._receive())
-        reports = [outcome.report for _, outcome in self._received]
+        reports = [report for _, (_, _, report) in self._received]
         equal = len({(report.content, report.cursor.done) for report in reports}) == 1
         if equal and not any(report.cursor.sharded for report in reports):
             while len(self._received) > 1:
-                worker, outcome = self._received.pop()
-                self.copies[worker] = outcome.report.cursor
+                worker, (_, _, report) = self._received.pop()
+                self.copies[worker] = report.cursor
         elif self.copies[0].batches:
             raise RuntimeError(
                 f"All {len(reports)} workers gave the same first {self.copies[0].batches} batches, so each was "
