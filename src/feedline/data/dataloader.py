@@ -7,6 +7,7 @@ import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import BaseContext
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -17,30 +18,33 @@ from feedline.core.collate import default_collate
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.data._feeds import feed_for, is_pipe
-from feedline.data._feeds.indexed.fetch import Skipped
 from feedline.data._loader import state
-from feedline.data._loader.epochs import Epochs, Holder, note_of
+from feedline.data._loader.epochs import Epochs, note_of
 from feedline.data._loader.explain import explain
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.hosts import RECORD, Host, hosted
 from feedline.data._loader.iterator import LoaderIterator
+from feedline.data._loader.passes import State
+from feedline.data._loader.protocols import CollateFn, Holder, Indexable
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
-from feedline.data._loader.stats import Stats
+from feedline.data._loader.stats import Skipped, Stats
 from feedline.execution.device import usable_device
 
 __all__ = ["DataLoader", "StatefulDataLoader", "default_collate", "default_convert", "get_worker_info"]
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+Value = TypeVar("Value")
+Choice = TypeVar("Choice", bound=str)
 
 
-def _one_of(name: str, value: Any, *allowed: str) -> Any:
+def _one_of(name: str, value: Choice, *allowed: str) -> Choice:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     return value
 
 
-def _check_device(device: Any, cache: int, decode: float) -> None:
+def _check_device(device: torch.device | str | int | None, cache: int, decode: float) -> None:
     kind = None if device is None else usable_device(device).type
     if cache < 0 or cache is True or not 0 <= decode <= 1:
         raise ValueError(f"device_cache is a number of bytes and device_decode a share, not {cache!r} and {decode!r}.")
@@ -49,13 +53,13 @@ def _check_device(device: Any, cache: int, decode: float) -> None:
         raise ValueError('device_cache and device_decode need device="cuda".')
 
 
-class _replaceable(Generic[T]):
+class _replaceable(Generic[Value]):
     """A property that gives way to an attribute of its name, which programs written for torch are free to set."""
 
-    def __init__(self, getter: Callable[[Any], T]) -> None:
+    def __init__(self, getter: Callable[[Any], Value]) -> None:
         self._getter, self.__doc__ = getter, getter.__doc__
 
-    def __get__(self, loader: Any, owner: type | None = None) -> T:
+    def __get__(self, loader: DataLoader[object] | None, owner: type | None = None) -> Value:
         return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
@@ -82,26 +86,26 @@ class DataLoader(stock.DataLoader[T]):
     _like_torchdata = False
     _borrowed_seed: int | None = None  # A `seed` that the user did not give: it was drawn, or came with a state.
     _seed_fixes_order = True  # Whether such a seed decides the order too.
-    _early: LoaderIterator[Any] | None = None  # The first pass, if a state was asked for before it.
+    _early: LoaderIterator | None = None  # The first pass, if a state was asked for before it.
     _host: Host[DataLoader[T]] | None = (
         None  # The framework that runs it, which knows how many batches it has trained on.
     )
-    _host_record: dict[str, Any] | None = None  # What such a framework had noted in the state that was loaded.
+    _host_record: State | None = None  # What such a framework had noted in the state that was loaded.
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: stock.Dataset[T] | Indexable[T],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: stock.Sampler[Any] | Iterable[Any] | None = None,
-        batch_sampler: stock.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        sampler: Iterable[object] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = 0,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: CollateFn | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -124,7 +128,7 @@ class DataLoader(stock.DataLoader[T]):
         if shuffle is not None and is_pipe(dataset):  # torch sets the switch on the pipe, which others may use too.
             dataset = unwrap_pipe(dataset).header(None)
         super().__init__(
-            dataset,
+            dataset,  # type: ignore[arg-type]  # torch needs no base class either.
             batch_size,
             shuffle,
             sampler,
@@ -173,7 +177,7 @@ class DataLoader(stock.DataLoader[T]):
         return Resources()
 
     @property
-    def _feed(self) -> Feed:
+    def _feed(self) -> Feed[object]:
         feed = vars(self).get("_kept_feed")
         if feed is None or feed.dataset is not self.dataset:
             feed = vars(self)["_kept_feed"] = feed_for(self.dataset, self._resources)
@@ -187,7 +191,7 @@ class DataLoader(stock.DataLoader[T]):
     def _holders(self) -> list[Holder]:
         return self._feed.holders(self._settings())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """A copy starts afresh, with no cache and no workers."""
         running = ("_resources", "_kept_feed", "_early", "_host")
         kept = {name: value for name, value in vars(self).items() if name not in running}
@@ -196,7 +200,7 @@ class DataLoader(stock.DataLoader[T]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return hosted(self) or self._get_iterator()
 
-    def _get_iterator(self) -> LoaderIterator[Any]:  # type: ignore[override]
+    def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         early, self._early = self._early, None
         if early is not None and early.opened_with == list(map(note_of, self._holders())):
             return early
@@ -250,17 +254,17 @@ class DataLoader(stock.DataLoader[T]):
             raise RuntimeError("There are no figures yet. Iterate over the loader first.")
         return tally.stats(self._settings(), self._resources.planning)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The position after the last batch delivered, as plain JSON values. Prefetching does not affect it."""
         return self._state() if self._host is None else self._host.state(self)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         feed, settings, epochs = self._feed, self._settings(), self._epochs
         if epochs.current is None and epochs.loaded is None and feed.hooks_need_a_pass(settings):
             self._early = self._get_iterator()
         return state.save(feed, settings, epochs)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Make the next `iter` go on from a state, which may come from any number of workers."""
         if not state_dict:
             return

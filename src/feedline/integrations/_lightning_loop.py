@@ -107,7 +107,7 @@ class _Follower:
         return self._batches(loader, fit, begun, _epochs_of_holders(loader))
 
     def _batches(
-        self, loader: DataLoader[Any], fit: Fit, batches: LoaderIterator[Any] | None, epochs: list[int | None]
+        self, loader: DataLoader[Any], fit: Fit, batches: LoaderIterator | None, epochs: list[int | None]
     ) -> Iterator[Any]:
         if batches is not None:
             has_state = loader._host is not self or fit.has_checkpoint
@@ -149,7 +149,7 @@ class _Follower:
 
     # Beginning a pass
 
-    def _begin(self, loader: DataLoader[Any], fit: Fit) -> LoaderIterator[Any] | None:
+    def _begin(self, loader: DataLoader[Any], fit: Fit) -> LoaderIterator | None:
         """None where the uninterrupted run's iterator would have no batch left."""
         if self._combining is None or self._combining() is not fit.combining:
             self._combining, self._bookmarks, self._is_empty = weakref.ref(fit.combining), {}, False

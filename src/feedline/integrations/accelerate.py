@@ -153,7 +153,7 @@ class PreparedLoader(DataLoader[Any]):
             self.end_of_dataloader = following is ahead
             yield batch
 
-    def _read_ahead(self, batches: LoaderIterator[Any]) -> Iterator[Any]:
+    def _read_ahead(self, batches: LoaderIterator) -> Iterator[Any]:
         """The state stays one batch behind, until the end has been seen."""
         for number in itertools.count():
             before = bookmark(self, batches._pass, at_once=True)

@@ -7,9 +7,11 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
+
+from feedline.data._loader.protocols import Stateful
 
 T = TypeVar("T")
 _REST = 20  # After a hook that nobody asked for, this many times as long passes before the next.
@@ -22,21 +24,21 @@ def items_of(iterator: Iterator[T], most: int | None = None) -> Iterator[T]:
     return map(next, itertools.repeat(iterator) if most is None else itertools.repeat(iterator, most))
 
 
-def has_hooks(value: object) -> bool:
+def has_hooks(value: object) -> TypeGuard[Stateful]:
     """Whether it saves its own position. A module's `state_dict` is about something else."""
     stateful = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
     return stateful and not isinstance(value, torch.nn.Module)
 
 
-def state_from(owner: Any) -> Any:
+def state_from(owner: Stateful) -> object:
     return copy.deepcopy(owner.state_dict())
 
 
-def load_into(owner: Any, state: Any) -> None:
+def load_into(owner: Stateful, state: object) -> None:
     """Load a state through its hooks, but keep an epoch that the user has set since."""
     epoch = getattr(owner, "epoch", None)
     owner.load_state_dict(copy.deepcopy(state))
-    if isinstance(epoch, int) and hasattr(owner, "set_epoch") and owner.epoch < epoch:
+    if isinstance(epoch, int) and hasattr(owner, "set_epoch") and getattr(owner, "epoch", epoch) < epoch:
         owner.set_epoch(epoch)
 
 

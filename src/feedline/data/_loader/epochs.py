@@ -9,15 +9,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import Protocol
 
 from feedline.core.reshuffled import Reshuffled
 from feedline.data._loader.passes import Epoch, EpochNote, Pass, Position, State
+from feedline.data._loader.protocols import Holder
 from feedline.data._loader.settings import Settings
-
-
-class Holder(Protocol):
-    def set_epoch(self, epoch: int, /) -> None: ...
 
 
 def note_of(holder: Holder) -> EpochNote:

@@ -31,7 +31,7 @@ def same_for_any_worker_count(placement: Placement, holds_generator: bool) -> st
     return "yes: random, NumPy's and torch's generators are seeded for each batch"
 
 
-def explain(feed: Feed, settings: Settings) -> Explanation:
+def explain(feed: Feed[object], settings: Settings) -> Explanation:
     steps, placement, promises = feed.describe(settings)
     workers = "" if placement.place == "inline" else f"{settings.num_workers} "
     lines = ["Plan", *(f"  {step}" for step in steps)]

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from feedline.core.host import joined_ranks, rank_and_world_size
 from feedline.core.keys import derive
 from feedline.core.torch_private import share_seed_between_ranks
-from feedline.data._loader.epochs import Holder
 from feedline.data._loader.passes import Batches, Pass, State
 from feedline.data._loader.placement import Placement
+from feedline.data._loader.protocols import Holder
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
+
+Data = TypeVar("Data", covariant=True)
+SamplerIdentity = dict[str, str | int | None]
 
 
 class Identity(NamedTuple):
     """What a state must agree on with the loader that loads it."""
 
     data: str
-    sampler: str | None
+    sampler: SamplerIdentity | None
     ranks: list[int] | None  # None where any rank may load the state.
 
 
@@ -35,17 +38,17 @@ class Description(NamedTuple):
     promises: dict[str, str]
 
 
-class Feed(ABC):
+class Feed(ABC, Generic[Data]):
     """All that differs between kinds of dataset. A loader keeps one, so it can remember things between passes."""
 
     options: frozenset[str] = frozenset()  # Which of "on_error", "stop_together" and "device_cache" it supports.
     seeds_batches = True  # Else the dataset sees the generators that torch would give it.
 
-    def __init__(self, dataset: Any, resources: Resources) -> None:
+    def __init__(self, dataset: Data, resources: Resources) -> None:
         self.dataset, self.resources = dataset, resources
 
     @abstractmethod
-    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches: ...
+    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches[Any]: ...
 
     @abstractmethod
     def identity(self, settings: Settings) -> Identity: ...
@@ -84,10 +87,10 @@ class Feed(ABC):
         """Its part of the state that does not belong to one pass."""
         return {}
 
-    def forget(self) -> None:  # noqa: B027
+    def forget(self) -> None:
         """Drop what it remembers of the dataset, which may have changed."""
 
-    def load(self, settings: Settings, state: State) -> None:  # noqa: B027
+    def load(self, settings: Settings, state: State) -> None:
         """Take back what `save` gave."""
 
     def random_key(self, settings: Settings, run: Pass) -> int:
@@ -112,7 +115,7 @@ class Feed(ABC):
         return run.pipe_seed
 
 
-def _samplers(settings: Settings) -> list[Any]:
+def _samplers(settings: Settings) -> list[object]:
     """Those that the loader has, and those that they wrap."""
     found = [settings.sampler, settings.batch_sampler, getattr(settings.batch_sampler, "sampler", None)]
     return found + [inner for sampler in found for inner in getattr(sampler, "dealt_from", ())]

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sized
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from feedline.core.timing import timed
 from feedline.data._loader.epochs import Epochs, note_of, show_reshuffles
 from feedline.data._loader.feed import Feed
-from feedline.data._loader.passes import Batches, Pass, Position
+from feedline.data._loader.passes import Batches, Pass
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.stats import Tally
 from feedline.data._loader.workers import Workers
 
-T = TypeVar("T")
 
-
-class LoaderIterator(Iterator[T]):
+class LoaderIterator(Iterator[Any]):
     _pass_workers: Workers | None = None
-    _batches: Batches | None = None  # None once the pass is over.
+    _batches: Batches[object] | None = None  # None once the pass is over.
 
-    def __init__(self, feed: Feed, settings: Settings, epochs: Epochs, loader: Sized) -> None:
+    def __init__(self, feed: Feed[object], settings: Settings, epochs: Epochs, loader: Sized) -> None:
         self._feed, self._settings, self._epochs, self._loader = feed, settings, epochs, loader
         self._holders = feed.holders(settings)
         self._begin()
@@ -41,7 +39,7 @@ class LoaderIterator(Iterator[T]):
         self.opened_with = list(map(note_of, self._holders))
         tally.begun(run.delivered)
 
-    def __next__(self) -> T:
+    def __next__(self) -> Any:
         try:
             if not self._started:
                 self._start()
@@ -56,7 +54,7 @@ class LoaderIterator(Iterator[T]):
                 batch = timed(workers.tally.stages, "copying", workers.mover.deliver, batch)
                 batches.change_next(workers.mover.start)  # The next copy runs while the training uses this batch.
             if position.last or run.delivered.position is batches.start or run is not self._epochs.current:
-                self._prepare_delivery(run, position, workers.tally)
+                self._prepare_delivery(run, position.last, workers.tally)
         except BaseException:
             del self  # A traceback can live long, and must not keep the workers of a loop that has been left.
             raise
@@ -80,12 +78,12 @@ class LoaderIterator(Iterator[T]):
             show_reshuffles(self._holders, run.notes)
         self._started = True
 
-    def _prepare_delivery(self, run: Pass, position: Position, tally: Tally) -> None:
+    def _prepare_delivery(self, run: Pass, last: bool, tally: Tally) -> None:
         """The rare part of a delivery: a pass's first or last batch, or one that follows another pass's."""
         tally.first = tally.first or tally.spent()
         run.epoch.free_attempt = max(run.epoch.free_attempt, run.attempt + 1)
         self._epochs.return_to(run)
-        if position.last and run is self._epochs.current:
+        if last and run is self._epochs.current:
             self._show_next_order()
 
     def _show_next_order(self) -> None:

@@ -5,52 +5,53 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from feedline.core.keys import derive, draw_seed
 from feedline.data._loader.settings import Settings
 
-State = dict[str, Any]
+State = dict[str, Any]  # As it is saved: JSON values, and whatever the user's hooks have given.
+Cursor = TypeVar("Cursor")
 
 
 @dataclass(slots=True, eq=False)
-class Position:
+class Position(Generic[Cursor]):
     """Where a pass is after some batch. It is replaced and never edited, so a signal handler finds it whole."""
 
     batches: int
     samples: int
-    cursor: Any  # What the `Batches` that made it needs in order to go on from here.
+    cursor: Cursor  # What the `Batches` that made it needs in order to go on from here.
     last: bool = False  # Whether no batch is expected to follow.
 
 
 class Delivered:
     """Holds the position after the last batch that the caller has received. It keeps nothing else alive."""
 
-    position = Position(0, 0, None)
+    position: Position[Any] = Position(0, 0, None)
 
 
-class Batches(ABC):
+class Batches(ABC, Generic[Cursor]):
     """The batches of one pass, as a `Feed` makes them. It may work ahead of what has been delivered."""
 
-    start: Position
+    start: Position[Cursor]
     knows_its_end = False  # Whether the position of the last batch always says so.
     opens_late = False  # Whether the user's objects are first read at the first batch, and not when the pass begins.
 
     @abstractmethod
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position[Cursor]] | None:
         """The next batch and the position after it, or None at the end."""
 
     @abstractmethod
-    def save(self, position: Position) -> State:
+    def save(self, position: Position[Cursor]) -> State:
         """The cursor as plain values. This may be called from a signal handler, in the middle of `next`."""
 
     @abstractmethod
-    def change_next(self, change: Callable[[Any], Any]) -> None:
+    def change_next(self, change: Callable[[object], object]) -> None:
         """Put the coming batch through `change` now, if it is ready."""
 
-    def goes_on(self, position: Position) -> bool:
+    def goes_on(self, position: Position[Cursor]) -> bool:
         """Whether a batch follows one that was expected to be the last."""
         return False
 
@@ -62,7 +63,7 @@ class Batches(ABC):
         """One of the user's generators as it will be once the loop over this pass has ended."""
         return generator
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of what only making batches needs. `save` and `carry` may still be called."""
 
 
@@ -92,7 +93,7 @@ class Pass:
     notes: list[EpochNote]
     ends_with_loop: bool  # Else its epoch ends with its last batch.
     carried: State = field(default_factory=dict)  # What a loaded state has from `Batches.carry`.
-    previous: Batches | None = None  # While it opens, the pass before, if that one's workers live on.
+    previous: Batches[Any] | None = None  # While it opens, the pass before, if that one's workers live on.
     worker_seed: int | None = None  # That of persistent workers.
     saved: State | None = None  # The cursor, if the pass goes on from a loaded state.
     delivered: Delivered = field(default_factory=Delivered)
@@ -100,11 +101,11 @@ class Pass:
     pipe_seed: int | None = None
     keyed_by_rank: bool = False  # Passes from version 1 states draw by the global rank, however the data is divided.
     uses_attempt: bool = False  # Whether its order or its draws depend on `attempt`.
-    batches: Batches | None = None
+    batches: Batches[Any] | None = None
     closed: bool = False  # Whether the loop over it has ended.
 
     @property
-    def position(self) -> Position:
+    def position(self) -> Position[Any]:
         return self.delivered.position
 
     @property

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from feedline.core.memory.buffers import BufferPool
 from feedline.core.rank_sync import RankSync
 from feedline.data._loader.placement import Place
 from feedline.data._loader.settings import Settings
-from feedline.data._loader.stats import Tally
+from feedline.data._loader.stats import Skipped, Tally
 from feedline.execution.cluster import Cluster
 from feedline.execution.device import Mover, PinnedPool, pinning_index, usable_device
 from feedline.execution.executor import Executor, Worker
@@ -35,8 +34,8 @@ def _destination(settings: Settings) -> tuple[torch.device, int, float] | None:
 
 class Resources:
     def __init__(self) -> None:
-        self._planned_for: tuple[Any, Any] = False, None  # The cache and the destination of `planning`.
-        self._moving: tuple[Any, Any] = None, None  # Those of the mover.
+        self._planned_for: tuple[str | int, tuple[torch.device, int, float] | None] = False, None
+        self._moving: tuple[torch.device | None, int | None] = None, None  # Those of the mover.
         self._mover: Mover | None = None
         self._plain = BufferPool(spare=4)
         self._pinned: PinnedPool | None = None
@@ -45,7 +44,7 @@ class Resources:
         self.planning = Planning()
         self.rank_sync = RankSync()
         self.tally: Tally | None = None  # Of the latest pass.
-        self.skipped: dict[str, Any] = {}
+        self.skipped: dict[str, Skipped] = {}
         self.left_over = 0
 
     def planning_for(self, settings: Settings) -> Planning:

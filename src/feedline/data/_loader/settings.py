@@ -13,15 +13,16 @@ import torch.utils.data as stock
 
 from feedline.core.collate import default_collate
 from feedline.core.torch_private import index_sampler_of
+from feedline.data._loader.protocols import CollateFn
 
 
 @dataclass(frozen=True)
 class Settings:
     """Frameworks set a loader's attributes after it is made, so these are read anew for each pass, as in torch."""
 
-    sampler: Iterable[Any]
-    batch_sampler: Iterable[Any] | None
-    collate_fn: Callable[[Any], Any]
+    sampler: Iterable[object]
+    batch_sampler: Iterable[object] | None
+    collate_fn: CollateFn
     batch_size: int | None
     drop_last: bool
     num_workers: int
@@ -47,7 +48,7 @@ class Settings:
     order_seed: int | None  # The `seed`, if it decides the order as well as the augmentations.
 
     @classmethod
-    def of(cls, loader: stock.DataLoader[Any], **options: Any) -> Settings:
+    def of(cls, loader: stock.DataLoader[object], **options: Any) -> Settings:
         """`options` are the fields that are no attributes of the loader."""
         options = {f.name: getattr(loader, f.name) for f in dataclasses.fields(cls) if f.name not in options} | options
         sampler, batched = index_sampler_of(loader)

@@ -5,21 +5,20 @@ from __future__ import annotations
 import copy
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
 
 from feedline.core.host import rank_and_world_size
 from feedline.core.reshuffled import Reshuffled
 from feedline.core.user_code import generators
 from feedline.data._loader.epochs import Epochs
-from feedline.data._loader.feed import Feed, Identity, own_generators
+from feedline.data._loader.feed import Feed, Identity, SamplerIdentity, own_generators
 from feedline.data._loader.passes import State
 from feedline.data._loader.settings import Settings
 
 STATE_VERSION = 2
 
 
-def save(feed: Feed, settings: Settings, epochs: Epochs) -> State:
+def save(feed: Feed[object], settings: Settings, epochs: Epochs) -> State:
     if epochs.loaded is not None:
         body = epochs.loaded
     else:
@@ -36,7 +35,7 @@ def save(feed: Feed, settings: Settings, epochs: Epochs) -> State:
     return {"version": STATE_VERSION, "epoch": epochs.number, _entry_name(feed, settings): _packed(body)}
 
 
-def _entry_name(feed: Feed, settings: Settings) -> str:
+def _entry_name(feed: Feed[object], settings: Settings) -> str:
     """`torch.distributed.checkpoint` keeps one rank's value for each name, so states that differ need their own."""
     same_on_all_ranks = (
         settings.given_seed is not None
@@ -63,7 +62,7 @@ def _is_json(value: object) -> bool:
     return math.isfinite(value) if type(value) is float else value is None or type(value) in (bool, int, str)
 
 
-def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epochs, int | None, bool]:
+def load(state: State, feed: Feed[object], settings: Settings) -> tuple[Epochs, int | None, bool]:
     """The epochs to go on with, the seed of the loader that saved the state, and whether that fixed its order."""
     feed.forget()
     body = _unpacked(state, feed, settings)
@@ -75,11 +74,11 @@ def load(state: Mapping[str, Any], feed: Feed, settings: Settings) -> tuple[Epoc
     return Epochs.load(body, feed.holders(settings)), body["seed"], body["seed_fixes_order"]
 
 
-def _unpacked(state: Mapping[str, Any], feed: Feed, settings: Settings) -> State:
+def _unpacked(state: State, feed: Feed[object], settings: Settings) -> State:
     version = state.get("version")
     if version == 1:
         foreign = not all(isinstance(holder, Reshuffled) for holder in feed.holders(settings))
-        return _from_version_1(copy.deepcopy(dict(state)), foreign)
+        return _from_version_1(copy.deepcopy(state), foreign)
     if version is not None and version != STATE_VERSION:
         raise ValueError(f"This state has version {version}; upgrade feedline.")
     entries = [value for name, value in state.items() if name.startswith(("rank ", "seed "))]
@@ -93,6 +92,7 @@ def _from_version_1(old: State, has_foreign_holders: bool) -> State:
     """Version 1 kept each kind of dataset's cursor in fields of the pass, and moved the holders' own epochs on."""
     snapshots = [{"dataset": state} for state in old["carried"]["datasets"] if state is not None]
     body = old | {"reshuffles": [0] * len(old["epochs"]), "global_generators": None, "seed_fixes_order": True}
+    body["sampler"] = old["sampler"] and _sampler_from_version_1(old["sampler"])
     body["carried"] = {"sampler": old["carried"]["sampler"], "snapshots": snapshots}
     if old["ending"] is not None:
         body["ending"] = old["ending"] | {"ends_with_loop": has_foreign_holders}
@@ -100,6 +100,14 @@ def _from_version_1(old: State, has_foreign_holders: bool) -> State:
         cursor = {name: run.pop(name) for name in ("order", "lanes", "turn", "skipped")}
         run |= {"cursor": cursor, "keyed_by_rank": True}
     return body
+
+
+def _sampler_from_version_1(text: str) -> SamplerIdentity:
+    """Version 1 knew a sampler by a line of text."""
+    if found := re.fullmatch(r"(?:(.*) in )?batches of (\d+|None)", text):
+        return {"class": found[1], "batch_size": None if found[2] == "None" else int(found[2])}
+    kind, dealt_in, settings = re.findall(r"(\w+)(?:, dealt in batches of (\d+))? (\w+)$", text)[0]
+    return {"kind": kind, "dealt_in": int(dealt_in) if dealt_in else None, "settings": settings}
 
 
 def _check_agreement(saved: Identity, ours: Identity) -> None:

@@ -17,6 +17,14 @@ _NEGLIGIBLE = 0.05  # The share of its time that training may wait without the l
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A sample that `on_error="skip"` left out."""
+
+    index: object
+    error: str
+
+
+@dataclass(frozen=True)
 class Stats:
     """Of the running epoch, or else the last. `stages` are seconds of work, added up over the workers.
 

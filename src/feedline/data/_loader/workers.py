@@ -16,6 +16,7 @@ from feedline.core.errors import locate
 from feedline.core.memory import buffers
 from feedline.core.torch_private import WorkerInfo, set_worker_info
 from feedline.data._loader.placement import InitFn, Place, Placement
+from feedline.data._loader.protocols import CollateFn
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.stats import Tally
@@ -30,7 +31,7 @@ def seed_as_torch_does(base_seed: int, worker: int) -> None:
     np.random.seed(np.random.SeedSequence([worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4))
 
 
-def collate_batch(collate_fn: Callable[[Any], Any], batch: Batch) -> Any:
+def collate_batch(collate_fn: CollateFn, batch: Batch) -> object:
     if collate_fn is default_collate:
         return batch.collate()
     return collate_fn.from_columns(batch) if type(collate_fn) is PadCollate else collate_fn(batch.rows())
@@ -40,7 +41,7 @@ def collate_batch(collate_fn: Callable[[Any], Any], batch: Batch) -> Any:
 class WorkerSetup:
     """What every kind of worker needs before its first job."""
 
-    dataset: Any
+    dataset: Any  # As `get_worker_info()` is to give it.
     place: Place
     pool: buffers.BufferPool | None  # A worker process has its own.
     seed: int
@@ -70,7 +71,7 @@ class Workers:
         self.prefetcher: Prefetcher | None = None  # None when the work is inline, and once the pass is over.
         self.persistent = False
 
-    def setup(self, dataset: Any, placement: Placement, seed: int, init_fn: InitFn | None) -> WorkerSetup:
+    def setup(self, dataset: object, placement: Placement, seed: int, init_fn: InitFn | None) -> WorkerSetup:
         self.tally.user_code = placement.user_code
         pool = None if placement.place == "processes" else self._resources.pool
         return WorkerSetup(dataset, placement.place, pool, seed, init_fn)
@@ -112,7 +113,7 @@ class Workers:
             prefetcher.stop()
             raise
 
-    def change_next(self, change: Callable[[Any], Any]) -> None:
+    def change_next(self, change: Callable[[object], object]) -> None:
         if self.prefetcher is not None:
             self.prefetcher.change_next(change)
 

@@ -19,6 +19,7 @@ from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.passes import Batches, Pass, Position, State
 from feedline.data._loader.placement import Placement, needed_init_fn
+from feedline.data._loader.protocols import Indexable
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
 from feedline.execution.executor import WorkerDiedError
@@ -36,12 +37,12 @@ class _Cursor:
     copies: tuple[CopyState | None, ...]  # One for each worker.
 
 
-class IndexedBatches(Batches):
+class IndexedBatches(Batches[_Cursor]):
     """Batch `k` goes to worker `k % workers`, as in torch, so that a generator which the dataset holds repeats."""
 
     def __init__(
         self,
-        feed: Feed,
+        feed: Feed[Indexable[object]],
         plan: Callable[[Settings, bool], tuple[Indexed, Placement]],
         settings: Settings,
         run: Pass,
@@ -59,10 +60,11 @@ class IndexedBatches(Batches):
         self._unloaded = {worker for worker, copy in enumerate(self._copies) if copy is not None}
         if isinstance(run.previous, IndexedBatches) and len(run.previous._copies) == count and not self._unloaded:
             self._copies, self._unloaded = run.previous._copies, set(run.previous._unloaded)
-        self._hook_is_here = has_hooks(feed.dataset) and placement.place == "inline"
+        # The dataset, if it has hooks and runs in this thread, so that they can be asked at any time.
+        self._stateful = feed.dataset if has_hooks(feed.dataset) and placement.place == "inline" else None
         self._precaution = Precaution()
-        if self._hook_is_here and self._unloaded:
-            load_into(feed.dataset, snapshots[self._unloaded.pop()]["dataset"])
+        if self._stateful is not None and self._unloaded:
+            load_into(self._stateful, snapshots[self._unloaded.pop()]["dataset"])
 
         self._order = self._make_order(run, placement)
         self._worker_seed = run.draw_base_seed(settings, settings.seed)
@@ -73,7 +75,7 @@ class IndexedBatches(Batches):
         self._skipped = saved.get("skipped", 0)
         self._deferred: Exception | None = None
         self.start = Position(self._asked, self._asked_samples, _Cursor(None, self._skipped, self._copies))
-        self._idle_at: Position | None = self.start  # Where the user's objects stand, unless they are at work.
+        self._idle_at: Position[_Cursor] | None = self.start  # Where the user's objects stand, unless they are at work.
         self.knows_its_end, self._live = self._order.fixed, settings.num_workers == 0
         # Without workers, torch's `BatchSampler` and its random samplers draw their order only for the first batch.
         self.opens_late = self._live and (settings.batched or not self._sampling.distributed)
@@ -94,8 +96,8 @@ class IndexedBatches(Batches):
         how = settings.batched, self._order.fixed, settings.on_error == "skip", bool(placement.user_code)
         if mover is not None and planning.destination is not None and planning.destination.works_there:
             mover.working.follow_current()
-            return DeviceFetcher(setup, settings.collate_fn, source, planning, *how, mover.working)
-        return Fetcher(setup, settings.collate_fn, source, planning, *how)
+            return DeviceFetcher(setup, self._feed.dataset, settings.collate_fn, source, planning, *how, mover.working)
+        return Fetcher(setup, self._feed.dataset, settings.collate_fn, source, planning, *how)
 
     def _open(self) -> Iterator[NextIndices]:
         order, fetcher, ahead = self._order, self._fetcher, self._settings.ahead
@@ -123,7 +125,7 @@ class IndexedBatches(Batches):
             memory=_DEVICE_BYTES if isinstance(fetcher, DeviceFetcher) else None,
         )
 
-    def _job(self, worker: int, step: NextIndices) -> tuple[Job, tuple[int, int, Any, bool]]:
+    def _job(self, worker: int, step: NextIndices) -> tuple[Job, tuple[int, int, object, bool]]:
         """The job of a step, and what its batch will have reached."""
         indices, count, cursor, last = step
         copy, first = None, self._asked_samples
@@ -155,7 +157,7 @@ class IndexedBatches(Batches):
             for worker, job, reached in before.waiting:
                 after.put(worker, job, reached)
 
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position[_Cursor]] | None:
         self._idle_at = None
         if self._live and (planned := self._plan(self._settings, False)) is not self._planned:
             self._follow(planned)
@@ -186,7 +188,7 @@ class IndexedBatches(Batches):
             # Unbatched, a bad sample has no step.
             if type(report) is not Report or not report.skipped or self._sampling.batched:
                 break
-        if self._hook_is_here:
+        if self._stateful is not None:
             self._precaution.take(self._ask_dataset)
         last = last and not (prefetcher and prefetcher.waiting)
         self._idle_at = Position(batches, samples, _Cursor(cursor, self._skipped, self._copies), last)
@@ -199,7 +201,8 @@ class IndexedBatches(Batches):
         self._order.exhaust()
 
     def _ask_dataset(self) -> None:
-        self._copies = (CopyState(state_from(self._feed.dataset)),)
+        if self._stateful is not None:
+            self._copies = (CopyState(state_from(self._stateful)),)
 
     def _record(self, worker: int, report: Report) -> None:
         for stage, seconds in (report.stages or {}).items():
@@ -234,10 +237,10 @@ class IndexedBatches(Batches):
         culprit = culprit if singles else f"sample {indices}"
         return WorkerDiedError(f"{death} That happened {RETRIES + 1} times in loading {culprit}.")
 
-    def change_next(self, change: Callable[[Any], Any]) -> None:
+    def change_next(self, change: Callable[[object], object]) -> None:
         self._workers.change_next(change)
 
-    def goes_on(self, position: Position) -> bool:
+    def goes_on(self, position: Position[_Cursor]) -> bool:
         """A sampler's `len` may be wrong. Without workers, only asking it for more can tell."""
         if self._order.fixed or self._steps is None or self._workers.prefetcher is not None:
             return False
@@ -254,19 +257,18 @@ class IndexedBatches(Batches):
             raise RuntimeError(f"The state_dict of {type(self._feed.dataset).__name__} failed in a worker: {failure}")
         return [None if copy is None else {"dataset": copy.hooks} for copy in copies]
 
-    def save(self, position: Position) -> State:
+    def save(self, position: Position[_Cursor]) -> State:
         order, skipped, copies = position.cursor.order, position.cursor.skipped, position.cursor.copies
         idle = position is self._idle_at
         if idle and self._steps is None and has_hooks(self._sampling.sampler):
             self._open()  # As in torchdata, its hook is asked only after its `__iter__`.
-        if self._hook_is_here and (idle or copies[0] is None):
-            copies = (CopyState(state_from(self._feed.dataset)),)
+        if self._stateful is not None and (idle or copies[0] is None):
+            copies = (CopyState(state_from(self._stateful)),)
         lanes = [{"snapshot": snapshot} for snapshot in self._snapshots(copies)]
         return {"order": self._order.save(order, idle), "skipped": skipped, "lanes": lanes}
 
     def carry(self) -> State:
-        if self._hook_is_here:
-            self._ask_dataset()
+        self._ask_dataset()
         lives_on = self._settings.num_workers == 0 or self._settings.persistent_workers
         return {"sampler": self._order.carry(), "snapshots": self._snapshots(self._copies) if lives_on else []}
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from feedline.core.digest import digest
 from feedline.core.indexed import Indexed, Planning, Traits
 from feedline.core.user_code.held_generators import HeldState
@@ -13,17 +11,18 @@ from feedline.data._feeds.indexed.planner import plan
 from feedline.data._feeds.indexed.sampling import Sampling
 from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.explain import same_for_any_worker_count
-from feedline.data._loader.feed import Description, Feed, Identity
-from feedline.data._loader.passes import Batches, Pass, State
+from feedline.data._loader.feed import Description, Feed, Identity, SamplerIdentity
+from feedline.data._loader.passes import Pass, State
 from feedline.data._loader.placement import Placement, place_work
+from feedline.data._loader.protocols import Indexable
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
 
 
-class IndexedFeed(Feed):
+class IndexedFeed(Feed[Indexable[object]]):
     options = frozenset({"on_error", "device_cache"})
     _planned: tuple[Indexed, Placement] | None = None
-    _identity: tuple[str, str] | None = None  # Of the planned data, and of the sampler.
+    _identity: tuple[str, SamplerIdentity] | None = None  # Of the planned data, and of the sampler.
 
     def plan(self, settings: Settings, anew: bool = True) -> tuple[Indexed, Placement]:
         """A plan of the dataset, and where it runs. Unless `anew`, the last one serves while nothing has changed."""
@@ -45,7 +44,7 @@ class IndexedFeed(Feed):
         self._planned, self._identity = (source, placement), None
         return self._planned
 
-    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
+    def open(self, settings: Settings, run: Pass, workers: Workers) -> IndexedBatches:
         return IndexedBatches(self, self.plan, settings, run, workers)
 
     def identity(self, settings: Settings) -> Identity:
@@ -72,8 +71,8 @@ class IndexedFeed(Feed):
         self._planned = self._identity = None
 
     def load(self, settings: Settings, state: State) -> None:
-        if state["sampler_seed"] is not None:
-            Sampling.of(settings).seeded.seed = state["sampler_seed"]
+        if state["sampler_seed"] is not None and (sampler := Sampling.of(settings).seeded) is not None:
+            sampler.seed = state["sampler_seed"]
 
     def describe(self, settings: Settings) -> Description:
         source, placement = self.plan(settings)
@@ -90,7 +89,7 @@ class IndexedFeed(Feed):
 
 
 def _once(sampling: Sampling) -> str:
-    sampler: Any = sampling.sampler
+    sampler = sampling.sampler
     verdict = "yes"
     if sampling.draw is None or getattr(sampler, "replacement", False) or hasattr(sampler, "weights"):
         verdict = f"as {type(sampler).__name__} decides"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from feedline.core.user_code.held_generators import HeldState, LibraryGenerators
 from feedline.data._feeds.hooks import has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.planner import plan
 from feedline.data._feeds.indexed.sources import CalledSource
+from feedline.data._loader.protocols import CollateFn, Indexable, Stateful
+from feedline.data._loader.stats import Skipped
 from feedline.data._loader.workers import WorkerSetup, collate_batch
 from feedline.execution.device import SideStream
 from feedline.execution.executor import Outcome, WorkerDiedError
@@ -31,24 +33,16 @@ _TIMED_SECONDS, _MOST_UNTIMED = 0.002, 255  # Of quick batches, about one in thi
 _NOT_THE_SAMPLES_FAULT = (MemoryError, torch.OutOfMemoryError)
 
 
-@dataclass(frozen=True)
-class Skipped:
-    """A sample that `on_error="skip"` left out."""
-
-    index: Any
-    error: str
-
-
 class CopyState(NamedTuple):
     """What one worker's copy of the dataset has become, so that another copy can go on from there."""
 
-    hooks: Any = None  # What its `state_dict` gave.
+    hooks: object = None  # What its `state_dict` gave.
     failure: str | None = None  # Or how that failed, which matters only once somebody needs the state.
     holds: bool = False  # Whether it holds generators or iterators.
-    held: list[Any] | None = None  # Their states, if those can be saved.
+    held: list[object] | None = None  # Their states, if those can be saved.
 
     @classmethod
-    def of(cls, dataset: Any) -> CopyState:
+    def of(cls, dataset: Stateful) -> CopyState:
         try:
             return cls(state_from(dataset))
         except Exception as error:
@@ -81,7 +75,8 @@ def _emptied(batch: Any) -> Any:
 @dataclass
 class Fetcher:
     setup: WorkerSetup
-    collate_fn: Callable[[Any], Any]
+    dataset: Indexable[object]
+    collate_fn: CollateFn
     source: Indexed
     planning: Planning
     batched: bool
@@ -90,7 +85,7 @@ class Fetcher:
     user_code: bool
 
     def __post_init__(self) -> None:
-        self._asks_hook = self.setup.place != "inline" and has_hooks(self.setup.dataset)
+        self._stateful = self.dataset if has_hooks(self.dataset) and self.setup.place != "inline" else None
         self._seeds = self.user_code and self.setup.place != "threads"
         self._untimed = 0  # Batches to make before the next is timed.
         self._library: LibraryGenerators | None = None
@@ -100,7 +95,7 @@ class Fetcher:
         self.setup.start(worker, workers)
         self.setup.call_init_fn(worker)
         if self.setup.init_fn is not None and self.setup.place == "processes":  # It may have changed the dataset.
-            self.source = plan(self.setup.dataset, self.planning.restart())
+            self.source = plan(self.dataset, self.planning.restart())
 
     def finish(self) -> None:
         pass
@@ -155,7 +150,7 @@ class Fetcher:
             if copy is not None:
                 self._become(copy)
             if self._seeds and self._library is None:
-                self._library = LibraryGenerators(self.setup.dataset, self.collate_fn)
+                self._library = LibraryGenerators(self.dataset, self.collate_fn)
             if self._library is not None and self._library.generators:
                 with self._library.seeded(seed, position):
                     value, skipped = self._make(indices, seed, position)
@@ -167,7 +162,7 @@ class Fetcher:
         copy = None if self.setup.place == "inline" else self._copy_state()
         return Outcome(value, None, Report(skipped, copy) if skipped or copy is not None else None)
 
-    def _make(self, indices: Any, seed: int, position: int) -> tuple[Any, Sequence[Skipped]]:
+    def _make(self, indices: Any, seed: int, position: int) -> tuple[object, Sequence[Skipped]]:
         skipped: Sequence[Skipped] = ()
         if self._seeds:
             generators.seed(seed, position)
@@ -183,13 +178,13 @@ class Fetcher:
 
     def _copy_state(self) -> CopyState | None:
         if self._held is None and self.user_code and self.setup.place == "processes":
-            self._held = HeldState(self.setup.dataset, self.collate_fn)  # Some are made only for the first batch.
-        copy = CopyState.of(self.setup.dataset) if self._asks_hook else None
+            self._held = HeldState(self.dataset, self.collate_fn)  # Some are made only for the first batch.
+        copy = None if self._stateful is None else CopyState.of(self._stateful)
         return (copy or CopyState())._replace(holds=True, held=self._held.save()) if self._held else copy
 
     def _become(self, copy: CopyState) -> None:
-        dataset = self.setup.dataset
-        if copy.hooks is not None:
+        dataset = self.dataset
+        if copy.hooks is not None and has_hooks(dataset):
             load_into(dataset, copy.hooks)
         restored = copy.holds and HeldState(dataset, self.collate_fn).restore(copy.held)
         if copy.failure is not None or (copy.holds and not restored and copy.hooks is None):
@@ -198,29 +193,30 @@ class Fetcher:
                 "that a new worker would start over. Give the dataset `state_dict` and `load_state_dict`."
             )
 
-    def _take(self, indices: Any, seed: int, position: int) -> Any:
+    def _take(self, indices: Any, seed: int, position: int) -> object:
         """A `Batch`, or what user code has returned."""
         if not self.batched:
             try:
-                return self.setup.dataset[indices]
+                return self.dataset[indices]
             except Exception as error:
-                raise locate(error, f"in sample {indices} of {type(self.setup.dataset).__name__}")
+                raise locate(error, f"in sample {indices} of {type(self.dataset).__name__}")
         if isinstance(self.source, CalledSource):
             return self.source.call(indices.tolist() if self.drawn and type(indices) is np.ndarray else indices)
         ready = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1 and len(indices)
         array = indices if ready else as_indices(indices)
         if array is None:
-            return CalledSource(self.setup.dataset).call(indices)
+            return CalledSource(self.dataset).call(indices)
         return self.source.take(array, RandomKey(seed, range(position, position + len(array))))
 
-    def _collate(self, samples: Any) -> Any:
+    def _collate(self, samples: object) -> object:
         return collate_batch(self.collate_fn, samples) if isinstance(samples, Batch) else self.collate_fn(samples)
 
-    def _take_good(self, indices: Any, seed: int, position: int) -> tuple[Any, list[Skipped]]:
+    def _take_good(self, indices: Any, seed: int, position: int) -> tuple[object, list[Skipped]]:
         """Sample by sample. If none is good, the first result is the finished, empty batch."""
         if self._seeds:
             generators.seed(seed, position)
-        good, skipped, last = [], [], None
+        good: list[Any] = []
+        skipped, last = [], None
         for number in range(len(indices) if self.batched else 1):
             one = indices[number : number + 1] if self.batched else indices
             try:
@@ -241,7 +237,7 @@ class Fetcher:
             return merge(good, list(np.arange(len(good))[:, None])), skipped
         return [sample for part in good for sample in part], skipped
 
-    def _empty_batch(self, index: Any, error: Exception) -> Any:
+    def _empty_batch(self, index: object, error: Exception) -> object:
         if self.collate_fn is not default_collate:
             try:
                 return self.collate_fn([])

@@ -23,11 +23,12 @@ from feedline.core.user_code import generators
 from feedline.data import distributed
 from feedline.data import sampler as ours
 from feedline.data._feeds.hooks import Precaution, has_hooks, items_of, load_into, state_from
-from feedline.data._feeds.indexed.sampling import Sampling
+from feedline.data._feeds.indexed.sampling import Sampling, WholeOrder
 from feedline.data._loader.passes import State
+from feedline.data._loader.protocols import Stateful
 
 # The indices of a batch, their count, the order's cursor after them, and whether no batch is expected to follow.
-NextIndices = tuple[Any, int, Any, bool]
+NextIndices = tuple[object, int, "int | _Cursor", bool]
 
 
 class DrawnOrder:
@@ -64,7 +65,7 @@ class DrawnOrder:
     def open(self, as_lists: bool) -> Iterator[NextIndices]:
         sampling, draw = self._sampling, self._sampling.draw
         assert draw is not None
-        order, size = draw(sampling.sampler, self._generator(), self._world), sampling.batch_size or 1
+        order, size = draw(self._generator(), self._world), sampling.batch_size or 1
         self._size, first, world = len(order), self._start, 1
         longest = max(len(order) - first, 0)
         if sampling.distributed:
@@ -75,17 +76,17 @@ class DrawnOrder:
         self.exhausted_at = max(len(order) - first, 0) // size + 1
         return self._steps(order, first, longest, world, as_lists)
 
-    def _steps(self, order: Any, first: int, longest: int, world: int, as_lists: bool) -> Iterator[NextIndices]:
+    def _steps(self, order: WholeOrder, first: int, longest: int, world: int, as_lists: bool) -> Iterator[NextIndices]:
         sampling, done = self._sampling, 0
-        batched, size, resizes = sampling.batched, sampling.next_size(), sampling.resizes
+        batched, size = sampling.batched, sampling.next_size()
         least, left = size if sampling.drop_last else 1, len(order) - first
         while left - done >= least:
-            size = sampling.batcher.batch_size if resizes else size
+            size = sampling.next_size()
             indices = order[first + done : first + done + size]
             done += size
             if not batched:
-                job: Any = int(indices[0])
-            elif type(indices) is range:
+                job: object = int(indices[0])
+            elif isinstance(indices, range):
                 job = list(indices) if as_lists else np.arange(indices.start, indices.stop)
             else:
                 job = indices.tolist() if as_lists else indices
@@ -107,7 +108,7 @@ class DrawnOrder:
         start = self._start if cursor is None else int(min(cursor, self._size))
         return {"origin": self._origin, "start": start, "owes_draw": self._owes_draw, "world": self._world}
 
-    def carry(self) -> Any:
+    def carry(self) -> object:
         return None
 
 
@@ -121,7 +122,7 @@ def _checksum(job: Any, running: int) -> int:
 class _Hooks(NamedTuple):
     """What the hooks of a sampler and of its iterator gave after so many jobs."""
 
-    states: list[Any]
+    states: list[object]
     jobs: int = 0
     checksum: int = 0
 
@@ -143,7 +144,7 @@ class IteratedOrder:
     fixed = False
     exhausted_at = 0
 
-    def __init__(self, sampling: Sampling, seed: int | None, saved: State | None, ahead: bool, carried: Any) -> None:
+    def __init__(self, sampling: Sampling, seed: int | None, saved: State | None, ahead: bool, carried: object) -> None:
         self._sampling, self._saved, self._ahead, self._carried = sampling, saved, ahead, carried
         inner = getattr(sampling.sampler, "sampler", None)
         found = (getattr(owner, "generator", None) for owner in (sampling.sampler, inner))
@@ -159,7 +160,7 @@ class IteratedOrder:
             self._at = _Cursor(saved["jobs"], saved["checksum"], _Hooks(saved["hooks"], *asked), saved["ran_out"])
             self._carried = None if saved["jobs"] else saved["hooks"][0]
         self._start = self._at
-        self._hooked: list[Any] = []
+        self._hooked: list[Stateful | None] = []
         self._precaution = Precaution(least_seconds=1)
         self.steps: int | None = None
         if sampling.batch_size is None:  # torch opens such a sampler before it draws the workers' seed.
@@ -265,7 +266,7 @@ class IteratedOrder:
         hooks = {"hooks": at.hooks.states, "asked": [at.hooks.jobs, at.hooks.checksum]}
         return {"seed": self._seed, "marks": list(self._marks), **position, **hooks}
 
-    def carry(self) -> Any:
+    def carry(self) -> object:
         if self._hooked and self._hooked[0] is not None:
             self._precaution.take(self._ask_hooks, regardless_of_time=True)
         return self._at.hooks.states[0]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+import sys
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from feedline.data._feeds.indexed.sources import (
     StackSource,
     SubsetSource,
 )
+from feedline.data._loader.protocols import Indexable
 from feedline.data.dataset import ConcatDataset, TensorDataset
 
 _PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
@@ -33,20 +35,20 @@ _PLAIN, _FEW_FIELDS = (bool, int, float, str, bytes), 16
 _LABEL_BYTES, _SMALL_BYTES = 16, 1 << 20
 
 
-def _is_dense(data: Any) -> bool:
+def _is_dense(data: object) -> TypeGuard[torch.Tensor | np.ndarray]:
     if type(data) is torch.Tensor:
         return data.ndim > 0 and data.layout == torch.strided and not (data.is_nested or data.is_quantized)
     return type(data) is np.ndarray and data.ndim > 0 and data.dtype.kind in "biufc" and data.dtype.isnative
 
 
-def _plain_bytes(sample: Any) -> int | None:
+def _plain_bytes(sample: object) -> int | None:
     """The size of a sample that is a number, a string, an array, or a few of those. None for any other."""
     fields = fields_of(sample)
     plain = len(fields) <= _FEW_FIELDS and all(type(field) in _PLAIN or _is_dense(field) for field in fields)
     return sum(getattr(field, "nbytes", 8) for field in fields) if plain else None
 
 
-def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | None:
+def _plan_subset(subset: stock.Subset[object], planning: Planning) -> Indexed | None:
     source, listed = _plan_part(_watched(subset, "dataset", planning), planning), _watched(subset, "indices", planning)
     indices = planning.keep(listed, lambda: as_indices(listed)) if type(listed) in (list, range) else as_indices(listed)
     # User code must get the kind of index that it would get from torch, such as a tensor.
@@ -58,7 +60,7 @@ def _plan_subset(subset: stock.Subset[Any], planning: Planning) -> Indexed | Non
     return picked
 
 
-def _plan_rows(data: Any, planning: Planning) -> Indexed:
+def _plan_rows(data: torch.Tensor | np.ndarray, planning: Planning) -> Indexed:
     if isinstance(data, torch.Tensor):  # Assigning to its `data` moves it to other memory.
         tensor, address = data, data.data_ptr()
         planning.watch(lambda: tensor.data_ptr() == address)
@@ -67,7 +69,7 @@ def _plan_rows(data: Any, planning: Planning) -> Indexed:
     return ArraySource(data, planning.destination)
 
 
-def _watched(dataset: Any, name: str, planning: Planning) -> Any:
+def _watched(dataset: object, name: str, planning: Planning) -> Any:
     """An attribute that the plan copies. A subset's list is too long to compare, so it is read as it is used."""
     value = getattr(dataset, name)
     planning.watch(lambda: getattr(dataset, name) is value)
@@ -75,6 +77,11 @@ def _watched(dataset: Any, name: str, planning: Planning) -> Any:
         items = list(value)
         planning.watch(lambda: len(value) == len(items) and all(map(operator.is_, value, items)))
     return value
+
+
+def _is_instance(dataset: object, module: str, name: str) -> bool:
+    """Whether it is of a library's class, without importing that library."""
+    return isinstance(dataset, getattr(sys.modules.get(module), name, ()))
 
 
 def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
@@ -102,12 +109,11 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
         if isinstance(parts, dict):
             return StackSource([_plan_part(part, planning) for part in parts.values()], list(parts))
         return StackSource([_plan_part(part, planning) for part in parts])
-    modules = {kind.__module__ for kind in type(dataset).__mro__}
-    if "datasets.arrow_dataset" in modules:
+    if _is_instance(dataset, "datasets.arrow_dataset", "Dataset"):
         from feedline.datasets._io.hf import plan_theirs
 
         return plan_theirs(dataset, planning)
-    if "torchvision.datasets.vision" in modules:
+    if _is_instance(dataset, "torchvision.datasets", "VisionDataset"):
         try:
             from feedline.vision.datasets.foreign import plan_torchvision
         except ImportError:  # Without the `vision` extra, it runs as written.
@@ -116,17 +122,17 @@ def _plan_known(dataset: Any, planning: Planning) -> Indexed | None:
     return None
 
 
-def _plan_part(dataset: Any, planning: Planning) -> Indexed:
+def _plan_part(dataset: Indexable[object], planning: Planning) -> Indexed:
     source = _plan_known(dataset, planning)
     return CalledSource(dataset, planning.collated) if source is None else source
 
 
-def _plan_in_worker(dataset: Any, planning: Planning) -> Indexed:
+def _plan_in_worker(dataset: Indexable[object], planning: Planning) -> Indexed:
     planning.live = True  # User code that has changed the dataset once will do so again.
     return plan(dataset, planning.restart())
 
 
-def plan(dataset: Any, planning: Planning) -> Indexed:
+def plan(dataset: Indexable[object], planning: Planning) -> Indexed:
     own_collators = planning.collated and not collates_as_stock()
     source = _plan_part(dataset, planning)
     if own_collators:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -15,16 +16,30 @@ from feedline.core.digest import digest
 from feedline.data import distributed
 from feedline.data import sampler as ours
 from feedline.data._feeds.hooks import has_hooks
+from feedline.data._loader.feed import SamplerIdentity
 from feedline.data._loader.settings import Settings
 
+S = TypeVar("S")
+# What states call each known sampler. A subclass stands before its base.
+_SAVED_NAMES: dict[str, type] = {
+    "DistributedWeightedSampler": distributed.DistributedWeightedSampler,
+    "DistributedLengthGroupedSampler": distributed.DistributedLengthGroupedSampler,
+    "DistributedSampler": stock.DistributedSampler,
+    "LengthGroupedSampler": ours.LengthGroupedSampler,
+    "RandomSampler": stock.RandomSampler,
+    "SequentialSampler": stock.SequentialSampler,
+    "SubsetRandomSampler": stock.SubsetRandomSampler,
+    "WeightedRandomSampler": stock.WeightedRandomSampler,
+}
 _BLOCK = 1 << 16
 _MOST_DRAWS = 1 << 27  # A RandomSampler with more than this is meant to be endless, and is iterated.
 
 
-def iterates_as(sampler: Any, *kinds: type) -> bool:
+def iterates_as(sampler: object, kind: type[S], *others: type[S]) -> TypeGuard[S]:
+    """Whether it is one of these kinds, and gives its indices as that kind does."""
     return not has_hooks(sampler) and any(
-        isinstance(sampler, kind) and getattr(type(sampler), "__iter__") is getattr(kind, "__iter__")  # noqa: B009
-        for kind in kinds
+        isinstance(sampler, each) and getattr(type(sampler), "__iter__") is getattr(each, "__iter__")  # noqa: B009
+        for each in (kind, *others)
     )
 
 
@@ -49,11 +64,11 @@ class LongDraw:
 
 
 WholeOrder = Indices | range | LongDraw
-# From a sampler, the generator that it is to use, and the number of ranks that began the pass.
-Draw = Callable[[Any, torch.Generator | None, int], WholeOrder]
+# A sampler's whole order, from the generator that it is to use and the number of ranks that began the pass.
+Draw = Callable[[torch.Generator | None, int], WholeOrder]
 
 
-def _random(sampler: Any, generator: torch.Generator | None, world: int) -> WholeOrder:
+def _random(sampler: stock.RandomSampler, generator: torch.Generator | None, world: int) -> WholeOrder:
     size, count = len(sampler.data_source), sampler.num_samples
     if sampler.replacement:
         block = (min(count, _BLOCK),)
@@ -63,27 +78,27 @@ def _random(sampler: Any, generator: torch.Generator | None, world: int) -> Whol
     return ours.permutation(size, generator)[:count]
 
 
-def _known_draw(sampler: Any) -> Draw | None:
+def _known_draw(sampler: object) -> Draw | None:
     if type(sampler) is distributed.DealtSampler and (inner := _known_draw(sampler.sampler)) is not None:
-        return lambda dealt, generator, _: dealt.share(inner(dealt.sampler, generator, 1)[:])
+        return lambda generator, _: sampler.share(inner(generator, 1)[:])
     if iterates_as(sampler, stock.SequentialSampler):
-        return lambda sampler, *_: range(len(sampler.data_source))
+        return lambda *_: range(len(sampler.data_source))
     if iterates_as(sampler, stock.RandomSampler, ours.RandomSampler):
         # With the user's generator, any other kind draws from it all through the epoch.
         one_draw = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-        return _random if one_draw or (sampler.generator is None and sampler.num_samples <= _MOST_DRAWS) else None
+        known = one_draw or (sampler.generator is None and sampler.num_samples <= _MOST_DRAWS)
+        return functools.partial(_random, sampler) if known else None
     if iterates_as(sampler, stock.SubsetRandomSampler, ours.SubsetRandomSampler):
         if len(sampler.indices) == 0 or not isinstance(sampler.indices[0], int | np.integer):
             return None
-        return lambda s, generator, _: np.asarray(s.indices, np.int64)[ours.permutation(len(s.indices), generator)]
+        return lambda draws, _: np.asarray(sampler.indices, np.int64)[ours.permutation(len(sampler.indices), draws)]
     if iterates_as(sampler, stock.WeightedRandomSampler, ours.WeightedRandomSampler):
-        return lambda s, generator, _: ours.weighted_order(s.weights, s.num_samples, s.replacement, generator)
+        return lambda draws, _: ours.weighted_order(sampler.weights, sampler.num_samples, sampler.replacement, draws)
     if iterates_as(sampler, ours.LengthGroupedSampler):
-        return lambda s, generator, _: ours.grouped_order(s.lengths, s.batch_size, generator)
-    if iterates_as(sampler, stock.DistributedSampler, distributed.DistributedSampler) and distributed.has_usual_size(
-        sampler
-    ):
-        return lambda sampler, _, world: distributed.whole_order(sampler, world)
+        return lambda generator, _: ours.grouped_order(sampler.lengths, sampler.batch_size, generator)
+    if iterates_as(sampler, stock.DistributedSampler, distributed.DistributedSampler):
+        known = distributed.has_usual_size(sampler)
+        return (lambda _, world: distributed.whole_order(sampler, world)) if known else None
     return None
 
 
@@ -93,22 +108,18 @@ class Sampling:
     batch_size: int | None  # None: each item of the sampler is one job as it is.
     drop_last: bool
     batched: bool  # Whether a job is a list of indices.
-    batcher: Any = None  # torch's `BatchSampler`, where we do its work.
+    batcher: stock.BatchSampler | None = None  # Set where we do its work.
 
     @classmethod
-    def of(cls, settings: Settings | stock.DataLoader[Any]) -> Sampling:
-        batches: Any = settings.batch_sampler
+    def of(cls, settings: Settings | stock.DataLoader[object]) -> Sampling:
+        batches = settings.batch_sampler
         if iterates_as(batches, stock.BatchSampler):
             return cls(batches.sampler, batches.batch_size, batches.drop_last, True, batches)
         return cls(settings.sampler if batches is None else batches, None, False, batches is not None)
 
-    @property
-    def resizes(self) -> bool:
-        """Unless it drops the last batch, torch's `BatchSampler` reads its size anew for each."""
-        return self.batcher is not None and not self.drop_last
-
     def next_size(self) -> int:
-        return self.batcher.batch_size if self.resizes else self.batch_size or 1
+        """Unless it drops the last batch, torch's `BatchSampler` reads its size anew for each."""
+        return (self.batch_size or 1) if self.batcher is None or self.drop_last else self.batcher.batch_size
 
     @property
     def draw(self) -> Draw | None:
@@ -120,7 +131,7 @@ class Sampling:
         return self.sampler.sampler if type(self.sampler) is distributed.DealtSampler else self.sampler
 
     @property
-    def distributed(self) -> Any:
+    def distributed(self) -> stock.DistributedSampler[int] | None:
         """The sampler that splits by rank, if there is one."""
         dealt = type(self.sampler) is distributed.DealtSampler  # Its own is one order for all ranks.
         found = () if dealt else (self.sampler, getattr(self.sampler, "sampler", None))
@@ -137,7 +148,7 @@ class Sampling:
         return None
 
     @property
-    def seeded(self) -> Any:
+    def seeded(self) -> stock.DistributedSampler[int] | None:
         """The sampler whose `seed` a state must bring back, if there is one."""
         return self.drawing if isinstance(self.drawing, stock.DistributedSampler) else self.distributed
 
@@ -147,13 +158,15 @@ class Sampling:
         grouped = isinstance(self.sampler, distributed.DistributedLengthGroupedSampler)
         return self.distributed is self.sampler and self.draw is not None and not grouped
 
-    def identity(self) -> str:
+    def identity(self) -> SamplerIdentity:
         sampler = self.drawing
         if self.draw is None:
-            return f"{type(sampler).__name__} in batches of {self.batch_size}"
-        kind = next(k for k in type(sampler).__mro__ if k.__module__.startswith(("torch.", "feedline.")))
+            return {"class": type(sampler).__name__, "batch_size": self.batch_size}
         settings = [getattr(sampler, name, None) for name in ("shuffle", "replacement", "batch_size")]
         arrays = [np.asarray(getattr(sampler, name, ())) for name in ("indices", "lengths")]
         size = len(sampler.dataset) if self.distributed else len(sampler)
-        dealt = "" if sampler is self.sampler else f", dealt in batches of {self.batch_size}"
-        return f"{kind.__name__}{dealt} {digest([settings, arrays, getattr(sampler, 'weights', None), size])[:8]}"
+        return {
+            "kind": next(name for name, kind in _SAVED_NAMES.items() if isinstance(sampler, kind)),
+            "dealt_in": None if sampler is self.sampler else self.batch_size,
+            "settings": digest([settings, arrays, getattr(sampler, "weights", None), size])[:8],
+        }

@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ def _all_traits(sources: Sequence[Indexed]) -> Traits:
     return functools.reduce(operator.add, (source.traits() for source in sources))
 
 
-def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
+def _batch_getter(dataset: object) -> Callable[[Sequence[object]], object] | None:
     """Its `__getitems__`, unless a wrapper's `__getattr__` has found one of ours, which would bypass the wrapper."""
     many = getattr(dataset, "__getitems__", None)
     owner = getattr(many, "__self__", dataset)
@@ -50,7 +50,7 @@ class CalledSource:
         samples = self.call(indices.tolist())
         return samples if isinstance(samples, Batch) else Rows(samples)
 
-    def call(self, indices: Sequence[Any]) -> Any:
+    def call(self, indices: Sequence[object]) -> Any:
         """`indices` are whatever the sampler made. The result is a `Batch`, or what `__getitems__` returns."""
         dataset, index = self.dataset, None
         many = None if self.singly else _batch_getter(dataset)
@@ -75,9 +75,9 @@ class CalledSource:
         called = SlowPath(f"{type(self.dataset).__name__}.__getitem__", advice)
         return Traits((f"{called.name}, called as written",), (called,))
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         dataset = self.dataset
-        identity = [type(dataset).__name__, len(dataset) if hasattr(type(dataset), "__len__") else None]
+        identity: list[object] = [type(dataset).__name__, len(dataset) if hasattr(type(dataset), "__len__") else None]
         if isinstance(dataset, torch.utils.data.Subset):
             return [*identity, np.asarray(dataset.indices), *CalledSource(dataset.dataset).identity()]
         return identity
@@ -86,7 +86,7 @@ class CalledSource:
 class ListSource(CalledSource):
     """A list of ready samples. Indexing it runs no user code, so it needs neither seeding nor processes."""
 
-    def __init__(self, samples: Sequence[Any], collated: bool, sample_bytes: int) -> None:
+    def __init__(self, samples: Sequence[object], collated: bool, sample_bytes: int) -> None:
         super().__init__(samples, collated)
         self._sample_bytes = sample_bytes
 
@@ -111,7 +111,7 @@ class ArraySource:
     def _row_bytes(self) -> int:
         return self.data.nbytes // max(len(self.data), 1)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[ArraySource], tuple[torch.Tensor | np.ndarray]]:
         return ArraySource, (self.data,)
 
     def __len__(self) -> int:
@@ -121,7 +121,7 @@ class ArraySource:
         data, array = self.data, self._array
         if self.destination is not None and array is not None and (copy := self.destination.copy_of(data)) is not None:
             return ArrayBatch(copy.index_select(0, torch.from_numpy(in_range(indices, len(data))).to(copy.device)))
-        form: Any = "numpy" if data is array else "tensor"
+        form: Literal["numpy", "tensor"] = "numpy" if data is array else "tensor"
         if array is not None and not array.flags.c_contiguous:  # `take` would copy all of it first.
             return ArrayBatch(np.ascontiguousarray(array[indices]), form)
         if array is not None and self._row_bytes * len(indices) < buffers.SMALL:
@@ -141,7 +141,7 @@ class ArraySource:
         on_cpu = self._array is not None or self.data.device == torch.device("cpu")
         return Traits(("tensor rows, gathered a batch at a time",), sample_bytes=self._row_bytes if on_cpu else 0)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         step = max(len(self.data) // _PROBES, 1)
         return [len(self.data), self.data[::step]]
 
@@ -156,7 +156,7 @@ class _Wrapping:
     def traits(self) -> Traits:
         return self.source.traits()
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return self.source.identity()
 
 
@@ -204,7 +204,7 @@ class SubsetSource:
     def traits(self) -> Traits:
         return self.source.traits()
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return [self.indices, self.source.identity()] if self.known_as is None else self.known_as.identity()
 
 
@@ -254,7 +254,7 @@ class ConcatSource:
         each = [source.traits().sample_bytes for source in self.sources]
         return dataclasses.replace(_all_traits(self.sources), sample_bytes=max(each))
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return ["joined", *(source.identity() for source in self.sources)]
 
 
@@ -276,5 +276,5 @@ class StackSource:
     def traits(self) -> Traits:
         return _all_traits(self.sources)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return [self.names, *(source.identity() for source in self.sources)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feedline.core.user_code.generators import Snapshot
 from feedline.data._feeds.hooks import has_hooks
@@ -14,8 +14,8 @@ class HookStates(NamedTuple):
     """What the hooks of the dataset and of its iterator gave after so many batches."""
 
     batches: int = 0
-    dataset: Any = None
-    iterator: Any = None
+    dataset: object = None
+    iterator: object = None
     generators: Snapshot | None = None  # The global ones at that moment.
     ran_out: bool = False
     samples: int = 0

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import BatchSampler, IterableDataset, IterDataPipe
 
 from feedline.core.digest import digest
 from feedline.core.indexed import SlowPath, Traits
@@ -19,17 +18,17 @@ from feedline.data._feeds.iterable.in_workers import Cursor, WorkerBatches
 from feedline.data._feeds.iterable.inline import InlineBatches, SharedDraws
 from feedline.data._feeds.iterable.watching import may_ask_the_process
 from feedline.data._loader.feed import Description, Feed, Identity
-from feedline.data._loader.passes import Batches, Pass, State
+from feedline.data._loader.passes import Pass, State
 from feedline.data._loader.placement import Placement, only_seeds, place_work
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
 
 
-class IterableFeed(Feed):
+class IterableFeed(Feed[IterableDataset[object]]):
     seeds_batches = False
 
-    def __init__(self, dataset: Any, resources: Resources) -> None:
+    def __init__(self, dataset: IterableDataset[object], resources: Resources) -> None:
         super().__init__(dataset, resources)
         self._name = type(unwrap_pipe(dataset)).__name__
         self._draws = SharedDraws()
@@ -70,7 +69,7 @@ class IterableFeed(Feed):
         started = count if compared or shards_itself or len(copies) == count else 1
         return Cursor(tuple(copies if len(copies) == started else [CopyCursor()] * started), 0, compared)
 
-    def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
+    def open(self, settings: Settings, run: Pass, workers: Workers) -> InlineBatches | WorkerBatches:
         placement, saved = self._placement(settings), run.saved
         count = settings.num_workers if placement.place == "processes" else 1
         copies = tuple(map(CopyCursor.from_json, saved["lanes"])) if saved else ()
@@ -82,7 +81,8 @@ class IterableFeed(Feed):
             cursor = self._new_cursor(settings, run, count)
         init_fn = None if placement.place == "inline" else settings.worker_init_fn
         setup = workers.setup(self.dataset, placement, self._draw_seeds(settings, run), init_fn)
-        batching = settings.batch_sampler, settings.drop_last, settings.snapshot_every_n_steps
+        batcher = settings.batch_sampler if isinstance(settings.batch_sampler, BatchSampler) else None
+        batching = batcher, settings.drop_last, settings.snapshot_every_n_steps
         fetcher = CopyFetcher(setup, settings.collate_fn, *batching, self.ranks(settings))
         opening = Opening(run.base_seed, self.random_key(settings, run), run.pipe_seed, cursor.copies[0], False, False)
         if placement.place == "inline":
@@ -92,7 +92,9 @@ class IterableFeed(Feed):
         return self._latest
 
     def identity(self, settings: Settings) -> Identity:
-        return Identity(digest(self._name), f"batches of {settings.batch_size}", list(self.ranks(settings)))
+        return Identity(
+            digest(self._name), {"class": None, "batch_size": settings.batch_size}, list(self.ranks(settings))
+        )
 
     def save(self, settings: Settings) -> State:
         return {"global_generators": self._draws.save()}

@@ -12,12 +12,12 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import ChainDataset, IterDataPipe, graph, graph_settings
+from torch.utils.data import BatchSampler, ChainDataset, IterDataPipe, graph, graph_settings
 
 from feedline.core.digest import digest
 from feedline.core.errors import locate
@@ -27,6 +27,7 @@ from feedline.core.user_code.held_generators import LibraryGenerators
 from feedline.data._feeds.hooks import Precaution, has_hooks, items_of, load_into, state_from
 from feedline.data._feeds.iterable.cursor import CopyCursor, HookStates
 from feedline.data._feeds.iterable.watching import WatchedInfo, changes, set_worker_count
+from feedline.data._loader.protocols import CollateFn
 from feedline.data._loader.workers import WorkerSetup, seed_as_torch_does
 from feedline.execution.executor import Outcome
 from feedline.execution.pickling import dumps
@@ -58,8 +59,8 @@ class CopyFetcher:
     """A job is the number of the batch that is wanted, and an `Opening` if the pass must first be opened."""
 
     setup: WorkerSetup
-    collate_fn: Callable[[Any], Any]
-    batcher: Any  # The loader's `batch_sampler`, or None.
+    collate_fn: CollateFn
+    batcher: BatchSampler | None
     drop_last: bool
     snapshot_every: int
     ranks: tuple[int, int]
@@ -137,17 +138,17 @@ class CopyFetcher:
         except Exception as error:
             raise locate(error, f"in opening {type(self.dataset).__name__}")
 
-    def _restored(self, snapshot: HookStates) -> Iterator[Any]:
+    def _restored(self, snapshot: HookStates) -> Iterator[object]:
         """The hooks are called in torchdata's order: the dataset's before `__iter__`, and the iterator's after it."""
         self._loaded = snapshot.dataset is not None or snapshot.iterator is not None
         if snapshot.dataset is not None:
             load_into(self.dataset, snapshot.dataset)
-        iterator: Any = self._iterate(self.dataset)
+        iterator = self._iterate(self.dataset)
         # Version 1 states have the position of a dataset that is its own iterator under the other name.
         inner = (
             snapshot.dataset if iterator is self.dataset and snapshot.batches and snapshot.iterator is None else None
         )
-        if (inner := snapshot.iterator if inner is None else inner) is not None:
+        if (inner := snapshot.iterator if inner is None else inner) is not None and has_hooks(iterator):
             iterator.load_state_dict(copy.deepcopy(inner))
         if snapshot.ran_out and not snapshot.batches:  # That was the end of the pass before.
             iterator, self._ran_out = self._iterate(self.dataset), False
@@ -163,7 +164,7 @@ class CopyFetcher:
         graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
         graph_settings.apply_sharding(self.dataset, self._workers * world_size, self._worker * world_size + rank)
 
-    def _first_sample(self) -> list[Any]:
+    def _first_sample(self) -> list[object]:
         samples = list(items_of(self._iterator, 1))
         if not samples and self._loaded:
             self._unload()  # The state was saved at its end, and that pass has now been closed.
@@ -178,13 +179,13 @@ class CopyFetcher:
         if self._loaded and _restarts_from_state(self.dataset):
             self.dataset.load_state_dict(None)
 
-    def _iterate(self, dataset: Any) -> Iterator[Any]:
+    def _iterate(self, dataset: Any) -> Iterator[object]:
         chained = type(dataset).__iter__ is ChainDataset.__iter__ and not has_hooks(dataset)
         if chained and self._workers > 1 and not self._opening.compared and not self._changed_by_init_fn:
             return itertools.chain.from_iterable(map(self._link, dataset.datasets))
         return iter(dataset)
 
-    def _link(self, dataset: Any) -> Iterator[Any]:
+    def _link(self, dataset: Any) -> Iterator[object]:
         """One dataset of a chain. If it does not shard itself as the first did, it is worker 0's alone."""
         if self._alone or not WatchedInfo.asked or type(dataset).__iter__ is ChainDataset.__iter__:
             yield from items_of(self._iterate(dataset))
@@ -211,7 +212,7 @@ class CopyFetcher:
             set_worker_count(self._workers)
         return not self._alone and (bool(WatchedInfo.asked) or (self._opening.compared and self._changed_by_init_fn))
 
-    def next_batch(self) -> Any:
+    def next_batch(self) -> object:
         """None, with `at.done`, at the end."""
         if not self._library.generators:
             return self._next_batch()
@@ -224,11 +225,11 @@ class CopyFetcher:
             self._size = self.batcher.batch_size
         return self._size or 1
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> object:
         at, size = self.at, self._next_size()
         if at.done:
             return None
-        samples: list[Any] = []
+        samples: list[object] = []
         try:
             if at.batches == 0:
                 samples = self._first_sample()

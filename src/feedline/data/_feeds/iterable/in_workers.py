@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feedline.core.errors import locate
 from feedline.data._feeds.iterable.cursor import CopyCursor, carried_over
@@ -25,11 +25,17 @@ class Cursor(NamedTuple):
     compared: bool  # Whether the workers have all given the same batches so far, of which one each is delivered.
 
 
-class WorkerBatches(Batches):
+class WorkerBatches(Batches[Cursor]):
     """Workers take turns, as in torch. `opening` is what each is opened with, but for its own cursor."""
 
     def __init__(
-        self, fetcher: CopyFetcher, opening: Opening, start: Position, count: int, workers: Workers, lives_on: bool
+        self,
+        fetcher: CopyFetcher,
+        opening: Opening,
+        start: Position[Cursor],
+        count: int,
+        workers: Workers,
+        lives_on: bool,
     ) -> None:
         self._dataset = fetcher.dataset
         self._opening, self._count, self._workers, self._lives_on = opening, count, workers, lives_on
@@ -93,7 +99,7 @@ class WorkerBatches(Batches):
         else:
             self._compared = False
 
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position[Cursor]] | None:
         while not all(each.done for each in self.copies):
             if self._compared:
                 self._receive_round()
@@ -116,17 +122,17 @@ class WorkerBatches(Batches):
             self.copies += [CopyCursor()] * (self._count - 1)
             self._turn = 1
 
-    def _delivered(self, worker: int) -> Position:
+    def _delivered(self, worker: int) -> Position[Cursor]:
         turn = 0 if self._compared else (worker + 1) % len(self.copies)
         samples = sum(each.samples for each in self.copies[: 1 if self._compared else None])
         self._at = Position(self._at.batches + 1, samples, Cursor(tuple(self.copies), turn, self._compared))
         return self._at
 
-    def change_next(self, change: Callable[[Any], Any]) -> None:
+    def change_next(self, change: Callable[[object], object]) -> None:
         if not self._compared:
             self._workers.change_next(change)
 
-    def save(self, position: Position) -> State:
+    def save(self, position: Position[Cursor]) -> State:
         copies, turn, compared = position.cursor
         return {"lanes": [cursor.to_json() for cursor in copies], "turn": turn, "compared": compared}
 

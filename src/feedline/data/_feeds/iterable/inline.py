@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
 
 from feedline.core.memory import buffers
 from feedline.core.user_code import generators
@@ -28,7 +27,7 @@ class SharedDraws:
     by_dataset: set[str] = field(default_factory=set)
     by_both: set[str] = field(default_factory=set)  # The dataset's draws from these cannot be made again by replay.
     # The generators as they were before the latest batch. They count for as long as that has not been delivered.
-    before_batch: tuple[Delivered, Position, Snapshot] | None = None
+    before_batch: tuple[Delivered, Position[CopyCursor], Snapshot] | None = None
 
     def save(self) -> State | None:
         """The generators that only the dataset draws from. The others are the training script's to save."""
@@ -44,7 +43,7 @@ class SharedDraws:
             generators.restore(generators.snapshot().taking(saved["names"], Snapshot.from_json(saved["states"])))
 
 
-class InlineBatches(Batches):
+class InlineBatches(Batches[CopyCursor]):
     """A pass that a worker began goes on under that worker's generators, which are then kept apart from the loop's."""
 
     opens_late = True
@@ -68,7 +67,7 @@ class InlineBatches(Batches):
         else:
             self._reopen(opening, saved)
         self.start = self._position(at)
-        self._idle_at: Position | None = self.start  # Where the dataset stands, unless it is at work.
+        self._idle_at: Position[CopyCursor] | None = self.start  # Where the dataset stands, unless it is at work.
 
     def _reopen(self, opening: Opening, saved: State) -> None:
         shared = saved.get("origins") is not None
@@ -90,7 +89,7 @@ class InlineBatches(Batches):
                 " and ".join(saved["drawn_by_both"]),
             )
 
-    def _position(self, at: CopyCursor) -> Position:
+    def _position(self, at: CopyCursor) -> Position[CopyCursor]:
         return Position(at.batches, at.samples, at)
 
     def _note_draws(self, before: Snapshot) -> None:
@@ -99,7 +98,7 @@ class InlineBatches(Batches):
         self._draws.by_dataset |= drawn
         self._draws.by_both |= drawn & self._by_loop
 
-    def _make(self) -> Any:
+    def _make(self) -> object:
         fetcher = self._fetcher
         if fetcher.at.batches < self._replays_to:
             with self._replay:
@@ -120,7 +119,7 @@ class InlineBatches(Batches):
         finally:
             self._note_draws(before)
 
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position[CopyCursor]] | None:
         self._idle_at, fetcher, began = None, self._fetcher, perf_counter()
         token = buffers.current_pool.set(fetcher.setup.pool)
         try:
@@ -143,13 +142,13 @@ class InlineBatches(Batches):
         drawn = self._after if self._private is None else self._private.state
         self._fetcher.ask_hooks(drawn if self._private is not None or self._draws.by_dataset else None)
 
-    def change_next(self, change: Callable[[Any], Any]) -> None:
+    def change_next(self, change: Callable[[object], object]) -> None:
         pass
 
-    def _is_idle_at(self, position: Position | None) -> bool:
+    def _is_idle_at(self, position: Position[CopyCursor] | None) -> bool:
         return position is not None and position is self._idle_at and self._fetcher.at.batches == position.batches
 
-    def save(self, position: Position) -> State:
+    def save(self, position: Position[CopyCursor]) -> State:
         at = position.cursor
         if self._is_idle_at(position) and position is not self.start:
             if self._fetcher.has_hooks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch.utils.data import get_worker_info
 
@@ -19,7 +19,7 @@ _OTHER_WAYS = frozenset({"current_process", "getpid"})
 class WatchedInfo(WorkerInfo):
     asked: ClassVar[set[str]] = set()  # The fields that have been read. A process is one worker.
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name in _IDENTIFYING:
             WatchedInfo.asked.add(name)
         return super().__getattribute__(name)
