@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-_END: Any = object()
+Item = TypeVar("Item")
 
 
-def _start(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Future[T]:
+def _start(pool: ThreadPoolExecutor, function: Callable[[Item], T], item: Item) -> Future[T]:
     """Once the main thread has ended, pools take no work. A thread or an exit handler then does its own."""
     try:
-        return pool.submit(function, *args)
+        return pool.submit(function, item)
     except RuntimeError:
         pool.shutdown(wait=False)  # If it has only failed to start a thread, no later one must run this call again.
     done = Future[T]()
     try:
-        done.set_result(function(*args))
+        done.set_result(function(item))
     except Exception as error:
         done.set_exception(error)
     return done
+
+
+def _at_most_one(items: Iterator[T]) -> list[T]:
+    return list(itertools.islice(items, 1))
 
 
 class read_ahead(Iterator[T]):
@@ -31,22 +36,21 @@ class read_ahead(Iterator[T]):
 
     def __init__(self, items: Iterator[T]) -> None:
         self._items, self._pool = items, ThreadPoolExecutor(1, "feedline")
-        self._coming = _start(self._pool, next, items, _END)
+        self._coming = _start(self._pool, _at_most_one, items)
 
     def __next__(self) -> T:
-        item = self._coming.result()
-        if item is _END:
+        if not (found := self._coming.result()):
             self._pool.shutdown(wait=False)
             raise StopIteration
-        self._coming = _start(self._pool, next, self._items, _END)
-        return item
+        self._coming = _start(self._pool, _at_most_one, self._items)
+        return found[0]
 
 
 def map_ahead(
-    function: Callable[[Any], T],
-    items: Iterable[Any],
+    function: Callable[[Item], T],
+    items: Iterable[Item],
     threads: int,
-    weight: Callable[[Any], float] | None = None,
+    weight: Callable[[Item], float] | None = None,
     queued: int = 0,
 ) -> Iterator[T]:
     """`map`, which runs `threads + queued` items ahead, or fewer if their weights add up to 1."""

@@ -10,14 +10,24 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, Protocol, Self, TypeVar
 
 from feedline.core import timing
 from feedline.core.batch import Indices
 from feedline.core.keys import UserSeeds
 
-Cursor = Any
-Position = list[Any]  # A cursor (None: the start), and the rows to pass over from there.
+if TYPE_CHECKING:
+    from feedline.core.torch_private import WorkerInfo
+
+Cursor = Any  # Each step has its own form, which only that step looks into. None is the start.
+Position = list[Cursor]  # An `Offset` in its saved form, in which it can be part of a cursor.
+
+
+class Offset(NamedTuple):
+    """A place between two rows: a cursor, and the number of rows to pass over from there."""
+
+    cursor: Cursor = None
+    skip: int = 0
 
 
 class Chunk(Protocol):
@@ -33,12 +43,24 @@ class Chunk(Protocol):
     def join(cls, chunks: Sequence[Self]) -> Self: ...
 
 
-Chunks = Iterator[tuple[Any, Cursor]]
-# Gives `work(job)` and the note for each (job, note), in order. It may run them ahead, and elsewhere.
-Runner = Callable[[Callable[[Any], Any], Iterator[tuple[Any, Any]]], Iterator[tuple[Any, Any]]]
+C = TypeVar("C", bound=Chunk)
+Rows_co = TypeVar("Rows_co", bound=Chunk, covariant=True)
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Note = TypeVar("Note")
+Chunks = Iterator[tuple[Result, Cursor]]
+OpaqueWork = Callable[[Never], object]  # A function of one job, for code that only hands it on.
 
 
-def run_inline(work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+class Runner(Protocol):
+    """Gives `work(job)` and the note for each job and note, in order. It may run them ahead, and elsewhere."""
+
+    def __call__(
+        self, work: Callable[[Job], Result], jobs: Iterator[tuple[Job, Note]], /
+    ) -> Iterator[tuple[Result, Note]]: ...
+
+
+def run_inline(work: Callable[[Job], Result], jobs: Iterator[tuple[Job, Note]]) -> Iterator[tuple[Result, Note]]:
     name = timing.name_of(work)
     return ((timing.stage(name, work, job), note) for job, note in jobs)
 
@@ -85,7 +107,7 @@ class Context:
     reshuffles: int = 0  # It changes the order of a part's rows, and never which rows those are.
     free_key: int | None = None  # If set, it takes the place of `key` for user code that no choice of rows depends on.
     user_seeds: UserSeeds | None = None  # If set, they take the place of all the keys.
-    worker: Any = None  # If set, what `get_worker_info` is to give in a generator.
+    worker: WorkerInfo | None = None  # If set, what `get_worker_info` is to give in a generator.
     demand: Demand | None = None
     # Steps that gave other rows on resume than they had. None where rows must not be given twice to make up for it.
     shifted: list[str] | None = None
@@ -101,23 +123,22 @@ class Context:
         return (int(self.epoch), *self.lap) if self.pinned is None else (0, *self.lap[self.pinned :])
 
 
-class Stream(Protocol):
-    def open(self, context: Context, cursor: Cursor) -> Chunks: ...
+class Stream(Protocol[Rows_co]):
+    def open(self, context: Context, cursor: Cursor) -> Chunks[Rows_co]: ...
 
 
-class Reader:
+class Reader(Generic[C]):
     """Takes any number of rows at a time from a stream, and knows its position."""
 
-    def __init__(self, stream: Stream, context: Context, position: Position | None = None) -> None:
-        self._cursor: Cursor = position and position[0]
-        self._skip: int = position[1] if position else 0
+    def __init__(self, stream: Stream[C], context: Context, position: Position | None = None) -> None:
+        self._cursor, self._skip = Offset(*position or ())
         self._shifted = context.shifted
         self._demand = Demand(context.demand)
         if context.demand is not None:
             context = dataclasses.replace(context, demand=self._demand)
         self._chunks = stream.open(context, self._cursor)
         self.failure: Exception | None = None
-        self._chunk: Any = None
+        self._chunk: C | None = None
         self._used = 0
 
     @property
@@ -125,8 +146,9 @@ class Reader:
         return [self._cursor, self._used + self._skip]
 
     @property
-    def at_hand(self) -> Any:
+    def at_hand(self) -> C:
         """The chunk that `available` counts in."""
+        assert self._chunk is not None
         return self._chunk
 
     def available(self, needed: int | None = None) -> int:
@@ -148,17 +170,15 @@ class Reader:
             self._skip -= self._used
         return len(self._chunk) - self._used
 
-    def read(self, count: int, up_to_error: bool = False) -> Any:
+    def read(self, count: int, up_to_error: bool = False) -> C | None:
         """`count` rows, or fewer at the end. None if there are none.
 
         With `up_to_error`, the rows before an error come first, and the next call raises it.
         """
-        parts: list[Any] = []
+        parts: list[C] = []
         try:
-            while count:
-                if not (size := min(self.available(count), count)):
-                    break
-                parts.append(self._chunk.cut(self._used, self._used + size))
+            while count and (size := min(self.available(count), count)):
+                parts.append(self.at_hand.cut(self._used, self._used + size))
                 self._used, count = self._used + size, count - size
         except Exception as error:
             if not (up_to_error and parts):
@@ -167,3 +187,9 @@ class Reader:
         if len(parts) > 1:
             return parts[0].join(parts)
         return parts[0] if parts else None
+
+    def take(self, count: int, up_to_error: bool = False) -> C:
+        """As `read`, where `available` has said that there are rows."""
+        chunk = self.read(count, up_to_error)
+        assert chunk is not None
+        return chunk

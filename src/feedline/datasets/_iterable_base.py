@@ -5,15 +5,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from feedline.core.errors import checked_count
 from feedline.core.host import rank_and_world_size, refuse_second_split
-from feedline.core.keys import RandomKey, derive, draw_seed
+from feedline.core.keys import RandomKey, UserSeeds, derive, draw_seed
 from feedline.core.reshuffled import Reshuffled
 from feedline.core.stream import Demand, Position, Reader
 from feedline.core.torch_private import WorkerInfo
@@ -39,6 +39,7 @@ from feedline.streams.draws import user_seeds
 from feedline.streams.plan import Lot, Part, Plan
 from feedline.streams.steps import Slice
 
+T = TypeVar("T")
 STATE_VERSION = 1
 _ITERATED_ROWS = 256
 _SINGLE_ROWS = 16  # A pass begins with this many rows that are made one at a time, so that a short look costs little.
@@ -68,7 +69,7 @@ class _Progress:
 class IterableColumn:
     """The values of one column of a stream, or of a field within it."""
 
-    def __init__(self, source: Iterable[Any], name: str) -> None:
+    def __init__(self, source: StreamBase | IterableColumn, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A stream is indexed by a column's name, not by {name!r}. For rows, use skip and take.")
         self.source, self.name = source, name
@@ -83,7 +84,7 @@ class IterableColumn:
 class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     def __init__(
         self,
-        plan: Plan | Layouts,
+        plan: Plan[TableChunk] | Layouts,
         info: DatasetInfo | None = None,
         split: str | None = None,
         format: Format | None = None,
@@ -101,11 +102,11 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._shared_epoch = SharedEpoch()
         self._lots_made = [0]  # All the streams that are made from this one count together.
         self._loaded: Reached | None = None
-        self._loaded_place: list[Any] | None = None
+        self._loaded_place: list[list[int]] | None = None
         self._reached: Callable[[], Reached] | None = None
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> Plan[TableChunk]:
         return self.layouts.numbered(self.layout)
 
     def with_layouts(self, layouts: Layouts) -> Self:
@@ -117,7 +118,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         dataset._info = vars(self).get("info", self._info)
         if layouts is not self.layouts:
             dataset.layout, dataset.unsplit = CURRENT, None
-        for cached in ("_sample", "_identity", "info"):
+        for cached in ("_sample", "identity", "info"):
             vars(dataset).pop(cached, None)
         if dataset.ranks is not None and not layouts.current.seeded:
             raise ValueError(
@@ -125,7 +126,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
             )
         return dataset
 
-    def then(self, verb: Callable[[Plan], Plan]) -> Self:
+    def then(self, verb: Callable[[Plan[TableChunk]], Plan[TableChunk]]) -> Self:
         return self.with_layouts(self.layouts.then(verb))
 
     def dealt(self, dealing: Dealing) -> Self:
@@ -214,27 +215,25 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._epoch_is_waiting = True
         self.note_epoch_set()
 
-    def new_pass(self, **draws: Any) -> PassStart:
+    def new_pass(self, key: int, common: int = 0, user_seeds: UserSeeds | None = None) -> PassStart:
         """A reshuffle counts as a new epoch, unless something may divide the rows by their order."""
         self._epoch_is_waiting = False
         has_ranks = rank_and_world_size()[1] > 1 or (self.ranks is not None and self.ranks[1] > 1)
+        start = PassStart(self.layout, self.epoch, key=key, common=common, user_seeds=user_seeds)
         if has_ranks or any(step.goes_by_place for step in self.plan.walk()):
-            return PassStart(self.layout, self.epoch, self.reshuffles, has_ranks and self.ranks is None, **draws)
-        return PassStart(self.layout, self.epoch + self.reshuffles, **draws)
+            return dataclasses.replace(start, reshuffles=self.reshuffles, filters_divide=has_ranks and not self.ranks)
+        return dataclasses.replace(start, epoch=self.epoch + self.reshuffles)
 
     @property
     def reading(self) -> Reading:
         return Reading(self._format)
 
     @functools.cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
+        """A digest of the files and the steps, which a state must agree on. It is the same for both layouts."""
         return self.layouts.first.digest()
 
-    def identity(self) -> str:
-        """Of the files and the steps."""
-        return self._identity
-
-    def _place(self) -> list[Any]:
+    def _place(self) -> list[list[int]]:
         info = torch.utils.data.get_worker_info()
         return [list(self.ranks or (0, 1)), [0, 1] if info is None else [info.id, info.num_workers]]
 
@@ -251,7 +250,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._reached = reached
         self._loaded = None
 
-    def _check_place(self, place: list[Any] | None) -> None:
+    def _check_place(self, place: list[list[int]] | None) -> None:
         if place != self._place():
             raise ValueError(
                 f"This state belongs to [rank, ranks] and [worker, workers] {place}, not "
@@ -287,7 +286,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
                 return info.id
         return None
 
-    def _part_of_worker(self, start: PassStart) -> tuple[Plan, WorkerInfo | None]:
+    def _part_of_worker(self, start: PassStart) -> tuple[Plan[TableChunk], WorkerInfo | None]:
         """What this process reads, and what a generator in it is told of the workers that share the stream."""
         plan, info = start.plan(self.layouts), torch.utils.data.get_worker_info()
         if info is None or info.num_workers == 1:
@@ -311,20 +310,20 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._reached, self._loaded = loaded and _Progress(loaded), None
         return loaded
 
-    def _open(self, loaded: Reached | None, demand: Demand) -> tuple[Reader, _Progress]:
+    def _open(self, loaded: Reached | None, demand: Demand) -> tuple[Reader[TableChunk], _Progress]:
         reached = loaded or Reached(self.epoch, self.reshuffles, self._own_start())
         plan, worker = self._part_of_worker(reached.start)
         return Reader(plan, reached.start.context(demand, worker=worker), reached.position), _Progress(reached)
 
-    def _rows(self, loaded: Reached | None) -> Iterator[Any]:
+    def _rows(self, loaded: Reached | None) -> Iterator[object]:
         reading, demand = self.reading, Demand(bound=1, singly=shares_state(self.plan))
         reader, progress = self._open(loaded, demand)
         start, rows = progress.first.start, progress.first.rows
         single_until = None if keeps_state(self.plan) else rows + _SINGLE_ROWS
         while count := reader.available():
             cursor, skip = reader.position
-            piece = reader.read(1 if reading.is_heavy(reader.at_hand) else min(count, _ITERATED_ROWS))
-            for row in reading.rows(piece, RandomKey(start.key, range(rows, rows + len(piece)))):
+            chunk = reader.take(1 if reading.is_heavy(reader.at_hand) else min(count, _ITERATED_ROWS))
+            for row in reading.rows(chunk, RandomKey(start.key, range(rows, rows + len(chunk)))):
                 skip, rows = skip + 1, rows + 1
                 progress.place, self._reached = ([cursor, skip], rows), progress
                 yield row
@@ -337,37 +336,31 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     def __getitem__(self, column_name: str) -> IterableColumn:
         return IterableColumn(self, column_name)
 
-    def _batches(
-        self, loaded: Reached | None, size: int, least: int, finish: Callable[[TableChunk], Any]
-    ) -> Iterator[Any]:
+    def _batches(self, loaded: Reached | None, size: int, least: int, finish: Callable[[TableChunk], T]) -> Iterator[T]:
         demand = Demand(bound=size, singly=shares_state(self.plan))
         reader, progress = self._open(loaded, demand)
         is_stepwise = keeps_state(self.plan)
-        while (piece := reader.read(size)) is not None and len(piece) >= least:
-            batch = finish(piece)
+        while (chunk := reader.read(size)) is not None and len(chunk) >= least:
+            batch = finish(chunk)
             demand.bound = size if is_stepwise else None
-            progress.place, self._reached = (reader.position, progress.place[1] + len(piece)), progress
+            progress.place, self._reached = (reader.position, progress.place[1] + len(chunk)), progress
             yield batch
 
-    def pieces(self, size: int) -> Iterator[TableChunk]:
+    def chunks(self, size: int) -> Iterator[TableChunk]:
         """An iteration, before any format."""
-        return self._batches(self._prepare(), size, 1, lambda piece: piece)
+        return self._batches(self._prepare(), size, 1, lambda chunk: chunk)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches of columns."""
         size, reading = checked_count("batch_size", batch_size), self.reading
         least = size if drop_last_batch else 1
-        return self._batches(self._prepare(), size, least, lambda piece: reading.source(piece).batch(range(len(piece))))
+        return self._batches(self._prepare(), size, least, lambda chunk: reading.source(chunk).batch(range(len(chunk))))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
-        state = {
-            "version": STATE_VERSION,
-            "data": self.identity(),
-            "place": self._place(),
-            "entropy": self.shuffle_seeds,
-        }
-        state |= {"epoch": self.epoch, "reshuffles": self.reshuffles, "layout": self.layout, "start": None}
+        state: dict[str, object] = {"version": STATE_VERSION, "data": self.identity, "place": self._place()}
+        state |= {"entropy": self.shuffle_seeds, "epoch": self.epoch, "reshuffles": self.reshuffles}
+        state |= {"layout": self.layout, "start": None}
         reached = self._loaded or (self._reached and self._reached())
         if reached is not None:
             state |= reached._asdict() | {"start": reached.start.to_json()}
@@ -378,12 +371,12 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         state = copy.deepcopy(dict(state_dict))
         if state.get("version") != STATE_VERSION:
             raise ValueError("This state was not saved by a feedline stream of this version.")
-        if state["data"] != self.identity():
+        if state["data"] != self.identity:
             raise ValueError("This state was saved on other data: a file has changed, or the stream has other steps.")
         self._check_place(state["place"])
         self.shuffle_seeds, epoch, reshuffles = state["entropy"], state["epoch"], state.get("reshuffles", 0)
         self.layout = state.get("layout", FIRST)
-        start = state.get("start") and PassStart.from_json(state["start"])
+        start = state.get("start") and PassStart(**state["start"])
         if state.get("key") is not None:
             start = PassStart.of_first_release(epoch, state["key"], state["common"], state["cuts"], bool(self.ranks))
         self._loaded_place, self._reached = state["place"], None

@@ -29,7 +29,7 @@ class _AllColumns:
     stream, like any that come late, are added once they have been seen.
     """
 
-    plans: Sequence[Plan]
+    plans: Sequence[Plan[TableChunk]]
     declared: Sequence[Features | None]
 
     @functools.cached_property
@@ -43,22 +43,24 @@ class _AllColumns:
             names |= dict.fromkeys(features or ())
         return names
 
-    def __call__(self, piece: TableChunk) -> TableChunk:
-        self._names.update(dict.fromkeys(piece.columns))
-        return piece.with_columns(self._names)
+    def __call__(self, chunk: TableChunk) -> TableChunk:
+        self._names.update(dict.fromkeys(chunk.columns))
+        return chunk.with_columns(self._names)
 
 
 @dataclass(frozen=True)
 class _Conformed:
     features: Features
 
-    def __call__(self, piece: TableChunk) -> TableChunk:
+    def __call__(self, chunk: TableChunk) -> TableChunk:
         """A `map` may give columns beyond the features that it declares."""
-        declared = [name for name in piece.columns if name in self.features]
-        return piece.only(declared).conformed(self.features).updated(piece.without(declared))
+        declared = [name for name in chunk.columns if name in self.features]
+        return chunk.only(declared).conformed(self.features).updated(chunk.without(declared))
 
 
-def _joined(streams: Sequence[IterableDataset], join: Callable[[tuple[Plan, ...]], Plan]) -> Layouts:
+def _joined(
+    streams: Sequence[IterableDataset], join: Callable[[tuple[Plan[TableChunk], ...]], Plan[TableChunk]]
+) -> Layouts:
     """With the same columns in all the rows."""
     firsts, currents = zip(*(stream.layouts for stream in streams), strict=True)
     declared = [stream.features for stream in streams]

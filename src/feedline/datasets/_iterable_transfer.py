@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from feedline import datasets
 from feedline.datasets._build.writer import Build, materialise
@@ -15,14 +15,20 @@ from feedline.datasets.features import Features
 from feedline.datasets.info import DatasetInfo
 
 if TYPE_CHECKING:
+    import pandas as pd
+    import ray.data
+
     from feedline.datasets import Dataset, IterableDataset
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Target = str | os.PathLike[str] | IO[bytes] | IO[str]
 _BLOCK_ROWS = 1000
 
 
-def _reads(builder: str) -> Any:
-    def read(path_or_paths: Paths, split: str | None = None, features: Features | None = None, **options: Any) -> Any:
+def _reads(builder: str) -> staticmethod[..., IterableDataset]:
+    def read(
+        path_or_paths: Paths, split: str | None = None, features: Features | None = None, **options: Any
+    ) -> IterableDataset:
         name = str(split or "train")
         return datasets.load_dataset(
             builder, data_files={name: path_or_paths}, split=name, features=features, streaming=True, **options
@@ -36,7 +42,7 @@ class Transfers:
     split: str | None
     info: DatasetInfo
 
-    def pieces(self, size: int) -> Iterator[TableChunk]:
+    def chunks(self, size: int) -> Iterator[TableChunk]:
         raise NotImplementedError
 
     from_csv, from_json, from_text = _reads("csv"), _reads("json"), _reads("text")
@@ -47,15 +53,17 @@ class Transfers:
         return datasets.Dataset.from_dict(mapping, *args, **kwargs).to_iterable_dataset(num_shards)
 
     @staticmethod
-    def from_list(mapping: Sequence[Any], *args: Any, num_shards: int = 1, **kwargs: Any) -> IterableDataset:
+    def from_list(
+        mapping: Sequence[Mapping[str, object]], *args: Any, num_shards: int = 1, **kwargs: Any
+    ) -> IterableDataset:
         return datasets.Dataset.from_list(mapping, *args, **kwargs).to_iterable_dataset(num_shards)
 
     @staticmethod
-    def from_pandas(df: Any, *args: Any, num_shards: int = 1, **kwargs: Any) -> IterableDataset:
+    def from_pandas(df: pd.DataFrame, *args: Any, num_shards: int = 1, **kwargs: Any) -> IterableDataset:
         return datasets.Dataset.from_pandas(df, *args, **kwargs).to_iterable_dataset(num_shards)
 
     def _blocks(self, size: int | None = None) -> Iterator[Block]:
-        return (piece.block() for piece in self.pieces(size or _BLOCK_ROWS))
+        return (chunk.block() for chunk in self.chunks(size or _BLOCK_ROWS))
 
     def to_dataset(self) -> Dataset:
         """All the rows as a `Dataset`, in temporary files that go when it does."""
@@ -77,16 +85,16 @@ class Transfers:
             return (to_pandas(block.table, block.features) for block in self._blocks(batch_size))
         return self.to_dataset().to_pandas()
 
-    def to_csv(self, path_or_buf: Any, batch_size: int | None = None, **options: Any) -> int:
+    def to_csv(self, path_or_buf: Target, batch_size: int | None = None, **options: Any) -> int:
         return self.to_dataset().to_csv(path_or_buf, batch_size, **options)
 
-    def to_json(self, path_or_buf: Any, batch_size: int | None = None, **options: Any) -> int:
+    def to_json(self, path_or_buf: Target, batch_size: int | None = None, **options: Any) -> int:
         return self.to_dataset().to_json(path_or_buf, batch_size, **options)
 
-    def to_parquet(self, path_or_buf: Any, batch_size: int | None = None, **options: Any) -> int:
+    def to_parquet(self, path_or_buf: Target, batch_size: int | None = None, **options: Any) -> int:
         return self.to_dataset().to_parquet(path_or_buf, batch_size, **options)
 
-    def to_ray(self) -> Any:
+    def to_ray(self) -> ray.data.Dataset:
         return self.to_dataset().to_ray()
 
     def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
+from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets.iterable import IterableDataset
 from feedline.streams.plan import Part, Plan, Stride, late
 
+if TYPE_CHECKING:
+    from feedline.datasets import Dataset
 
-def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: str = "auto") -> Any:
+D = TypeVar("D", "Dataset", IterableDataset)
+
+
+def split_dataset_by_node(dataset: D, rank: int, world_size: int, strategy: str = "auto") -> D:
     """A `Dataset` is cut into consecutive chunks.
 
     A shuffled stream with known row counts is cut into equal lanes, and each rank reads only its own. Any other
@@ -41,7 +47,7 @@ def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: st
     return split
 
 
-def _divided(plan: Plan, part: Part, strategy: str) -> Plan:
+def _divided(plan: Plan[TableChunk], part: Part, strategy: str) -> Plan[TableChunk]:
     if strategy == "examples":
         return late(plan, lambda rows: Stride(rows, part))
     if strategy == "auto":

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,21 +21,36 @@ from feedline.datasets._stream.features import Cast
 from feedline.datasets._stream.file_shards import narrowed
 from feedline.datasets._stream.generator_shards import GeneratorShards
 from feedline.datasets._stream.layouts import Layouts
-from feedline.datasets._stream.steps import Filter, Map, Pack
+from feedline.datasets._stream.packing import Pack
+from feedline.datasets._stream.steps import Filter, Map
 from feedline.datasets.features import Features
 from feedline.datasets.info import DatasetInfo
-from feedline.streams.applying import Apply, Function, Work
+from feedline.streams.applying import Apply, Function, V, Work
 from feedline.streams.plan import Plan, Shuffling
 from feedline.streams.source import Source
 from feedline.streams.steps import Change, Group, Repeat, Slice
 
 
-def _add_cell(name: str, column: Sequence[Any], row: Any, index: int) -> dict[str, Any]:
+def _add_cell(name: str, column: Sequence[object], row: Container[str], index: int) -> dict[str, object]:
     if name in row:
         raise ValueError(f"There is a column {name!r} already.")
     if index >= len(column):
         raise ValueError(f"The new column {name!r} has {len(column)} values, and the stream has more rows.")
     return {name: column[index]}
+
+
+def _call(
+    function: Callable[..., object],
+    with_indices: bool,
+    input_columns: Names | None,
+    batched: bool,
+    batch_size: int | None,
+    fn_kwargs: dict[str, object] | None,
+) -> Call:
+    columns, size = None if input_columns is None else listed(input_columns), max(batch_size or 0, 0) or 2**62
+    return Call(
+        function, with_indices, input_columns=columns, batched=batched, batch_size=size, fn_kwargs=fn_kwargs or {}
+    )
 
 
 class IterableDataset(StreamBase):
@@ -47,9 +63,9 @@ class IterableDataset(StreamBase):
     @classmethod
     def from_generator(
         cls,
-        generator: Callable[..., Iterable[Any]],
+        generator: Callable[..., Iterable[Mapping[str, object]]],
         features: Features | None = None,
-        gen_kwargs: dict[str, Any] | None = None,
+        gen_kwargs: Mapping[str, object] | None = None,
         split: str = "train",
     ) -> Self:
         """The lists in `gen_kwargs` are its shards."""
@@ -91,7 +107,7 @@ class IterableDataset(StreamBase):
         )
         return self._each_its_way(lambda plan, is_current: plan.shuffled(shuffling._replace(thorough=is_current)))
 
-    def _each_its_way(self, verb: Callable[[Plan, bool], Plan]) -> Self:
+    def _each_its_way(self, verb: Callable[[Plan[TableChunk], bool], Plan[TableChunk]]) -> Self:
         return self.with_layouts(self.layouts.each_its_way(verb))
 
     def _slice(self, start: int, stop: int | None) -> Self:
@@ -129,13 +145,7 @@ class IterableDataset(StreamBase):
 
     # Computing
 
-    def _call(self, function: Any, input_columns: Names | None, batch_size: int | None, **how: Any) -> Call:
-        columns = None if input_columns is None else listed(input_columns)
-        return Call(
-            function, input_columns=columns, batch_size=batch_size if batch_size and batch_size > 0 else 2**62, **how
-        )
-
-    def _apply(self, function: Function) -> Self:
+    def _apply(self, function: Function[TableChunk, V]) -> Self:
         for earlier in filter(None, (step.effects for step in self.plan.walk())):
             function.effects.changes |= function.effects.reaches & earlier.changes  # It reads what that one writes.
         work = Work(function)
@@ -143,7 +153,7 @@ class IterableDataset(StreamBase):
 
     def map(
         self,
-        function: Callable[..., Any] | None = None,
+        function: Callable[..., object] | None = None,
         with_indices: bool = False,
         input_columns: Names | None = None,
         batched: bool = False,
@@ -151,33 +161,27 @@ class IterableDataset(StreamBase):
         drop_last_batch: bool = False,
         remove_columns: Names | None = None,
         features: Features | None = None,
-        fn_kwargs: dict[str, Any] | None = None,
+        fn_kwargs: dict[str, object] | None = None,
     ) -> Self:
         """As `Dataset.map`, as the rows are read. In our loader it runs on all the workers."""
-        removed = listed(remove_columns or ())
-        how = {
-            "with_indices": with_indices,
-            "batched": batched,
-            "missing": ABSENT,
-            "fn_kwargs": fn_kwargs or {},
-            "features": features and Features(features),
-        }
-        call = self._call(function or nothing, input_columns, batch_size, remove_columns=removed, **how)
+        call = _call(function or nothing, with_indices, input_columns, batched, batch_size, fn_kwargs)
+        removed, declared = listed(remove_columns or ()), features and Features(features)
+        call = dataclasses.replace(call, remove_columns=removed, features=declared, missing=ABSENT)
         return self._apply(Map(call, self._format, drop_last_batch))
 
     def filter(
         self,
-        function: Callable[..., Any] | None = None,
+        function: Callable[..., object] | None = None,
         with_indices: bool = False,
         input_columns: Names | None = None,
         batched: bool = False,
         batch_size: int | None = 1000,
-        fn_kwargs: dict[str, Any] | None = None,
+        fn_kwargs: dict[str, object] | None = None,
     ) -> Self:
-        call = self._call(
-            function, input_columns, batch_size, with_indices=with_indices, batched=batched, fn_kwargs=fn_kwargs or {}
-        )
-        return self.with_layouts(self.layouts) if function is None else self._apply(Filter(call, self._format))
+        if function is None:
+            return self.with_layouts(self.layouts)
+        call = _call(function, with_indices, input_columns, batched, batch_size, fn_kwargs)
+        return self._apply(Filter(call, self._format))
 
     def batch(self, batch_size: int, *, drop_last_batch: bool = False) -> Self:
         """Make each `batch_size` rows into one row of lists."""
@@ -196,16 +200,14 @@ class IterableDataset(StreamBase):
 
     # Changing columns
 
-    def _change(self, method: str, argument: Any, renamed: Mapping[str, str] | None = None) -> Self:
-        dataset = self.then(lambda plan: Change(plan, operator.methodcaller(method, argument), method))
-        if renamed and self._format.columns is not None:
-            dataset._format = self._format.following(renamed, (), [renamed.get(n, n) for n in self._format.columns])
-        return dataset
+    def _change(self, name: str, change: Callable[[TableChunk], TableChunk]) -> Self:
+        """Saved states depend on the `name`."""
+        return self.then(lambda plan: Change(plan, change, name))
 
     def select_columns(self, column_names: Names) -> Self:
         names = listed(column_names)
         narrow = self.then(lambda plan: narrowed(plan, lambda present: [n for n in present if n in names]))
-        return narrow._change("only", names)
+        return narrow._change("only", functools.partial(TableChunk.only, names=names))
 
     def remove_columns(self, column_names: Names) -> Self:
         names = listed(column_names)
@@ -214,34 +216,39 @@ class IterableDataset(StreamBase):
             return [name for name in present if name not in names] if set(names) <= set(present) else []
 
         narrow = self.then(lambda plan: narrowed(plan, others))
-        return self._change("without", names) if narrow.plan is self.plan else narrow
+        without = functools.partial(TableChunk.without, names=names)
+        return self._change("without", without) if narrow.plan is self.plan else narrow
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
-        return self._change("renamed", dict(column_mapping), column_mapping)
+        mapping, shown = dict(column_mapping), self._format.columns
+        dataset = self._change("renamed", functools.partial(TableChunk.renamed, mapping=mapping))
+        if mapping and shown is not None:
+            dataset._format = self._format.following(mapping, (), [mapping.get(name, name) for name in shown])
+        return dataset
 
-    def add_column(self, name: str, column: Sequence[Any]) -> Self:
+    def add_column(self, name: str, column: Sequence[object]) -> Self:
         added = self.map(functools.partial(_add_cell, name, column), with_indices=True)
         return added.skip(0)  # A later shuffle or split must not get ahead of it, since cells go by row number.
 
     def cast(self, features: Features) -> Self:
-        return self.then(lambda plan: Change(plan, Cast(Features(features)), "cast"))
+        return self._change("cast", Cast(Features(features)))
 
     def cast_column(self, column: str, feature: Any) -> Self:
-        return self._change("cast", Features({column: feature}))
+        return self._change("cast", functools.partial(TableChunk.cast, features=Features({column: feature})))
 
     def decode(self, enable: bool = True, num_threads: int | None = None) -> Self:
         """Give images and sounds decoded, or as bytes and paths. Workers decode them, whatever `num_threads` says."""
-        return self._change("decoding", enable)
+        return self._change("decoding", functools.partial(TableChunk.decoding, enable=enable))
 
     def with_format(
         self,
         type: str | None = None,
         columns: Names | None = None,
         output_all_columns: bool = False,
-        **format_kwargs: Any,
+        **format_kwargs: object,
     ) -> Self:
         """As `Dataset.with_format`."""
         dataset = self.with_layouts(self.layouts)

@@ -6,10 +6,10 @@ import dataclasses
 import logging
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from feedline.core import timing
-from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
+from feedline.core.stream import C, Chunks, Context, Cursor, Position, Reader, run_inline
 from feedline.core.user_code import generators
 from feedline.core.user_code.effects import Effects
 from feedline.execution.pickling import PackedError
@@ -19,20 +19,21 @@ from feedline.streams.plan import Local, Plan, Shuffling
 from feedline.streams.steps import key_of
 
 log = logging.getLogger("feedline")
+V = TypeVar("V")  # What a function makes of a chunk, before that is merged into it.
 
 
-class Computed(NamedTuple):
+class Computed(NamedTuple, Generic[V]):
     """What a function has made of a chunk. If it failed, that covers only the `rows` before its `error`."""
 
-    value: Any
+    value: V
     rows: int
     error: Exception | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Computed, (self.value, self.rows, None if self.error is None else PackedError(self.error))
 
 
-class Function(Protocol):
+class Function(Protocol[C, V]):
     """User code, as a step runs it."""
 
     effects: Effects
@@ -59,35 +60,35 @@ class Function(Protocol):
 
     def identity(self) -> StepIdentity: ...
 
-    def unit(self, index: int, sample: Any) -> int:
+    def unit(self, index: int, sample: C) -> int:
         """How many rows to give it from row `index` on. `sample` is a chunk of them."""
 
-    def compute(self, chunk: Any, index: int) -> Computed:
+    def compute(self, chunk: C, index: int) -> Computed[V]:
         """May run in another process, so it returns no more than it must."""
 
-    def merge(self, chunk: Any, value: Any) -> Any: ...
+    def merge(self, chunk: C, value: V) -> C: ...
 
-    def shape(self, value: Any) -> int | None:
+    def shape(self, value: V) -> int | None:
         """A checksum of which rows it has given, or None if those are always the ones that it got."""
 
 
-class Job(NamedTuple):
-    chunk: Any
+class _Job(NamedTuple, Generic[C]):
+    chunk: C
     first_row: int
     key: int
 
 
-class Work:
+class Work(Generic[C, V]):
     """A function, as a worker runs it."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function[C, V]) -> None:
         self.function, self.stage = function, function.name
 
-    def __call__(self, job: Job) -> Computed:
+    def __call__(self, job: _Job[C]) -> Computed[V]:
         return generators.call_seeded(job.key, job.first_row, self.function.compute, job.chunk, job.first_row)
 
 
-class _Place(NamedTuple):
+class _UnitCursor(NamedTuple):
     """A cursor. The chunk is made of the rows from `start` to `stop` of the unit that begins at `position`."""
 
     position: Position | None = None
@@ -97,7 +98,7 @@ class _Place(NamedTuple):
     shape: int | None = None
 
 
-def note_shift(step: Plan, context: Context) -> None:
+def note_shift(step: Plan[C], context: Context) -> None:
     """A resumed step has given other rows than it did, so a count of those that were used cannot be trusted."""
     if context.shifted is not None:
         log.warning("The stream's %s gives other rows than it did. To lose none, some come again.", step.describe())
@@ -110,18 +111,18 @@ def note_shift(step: Plan, context: Context) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Apply(Local):
+class Apply(Local[C], Generic[C, V]):
     """Units and seeds go by row number, so workers change only the speed."""
 
-    runs: Work
+    runs: Work[C, V]
     ordered: bool  # Whether shuffles and splits are kept from changing what a function that minds it is given.
 
     @property
-    def function(self) -> Function:
+    def function(self) -> Function[C, V]:
         return self.runs.function
 
     @property
-    def work(self) -> Work:
+    def work(self) -> Work[C, V]:
         return self.runs
 
     @property
@@ -159,20 +160,20 @@ class Apply(Local):
     def describe(self) -> str:
         return self.function.name
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         """Once shards change places, an index is no row's number. It is then enough that no two rows share one."""
         by_row = self.function.call_rows == 1 and not self.keeps_state
         if self.needs_order and by_row and self.function.sees_indices and self.num_shards > 1:
             return self.over(self.upstream.shuffled(shuffling))
         return super().shuffled(shuffling)
 
-    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan[C]]:
         return [self] if self.function.sees_indices else super().strands(context, shuffling)
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         if self.decides_rows:
             context = dataclasses.replace(context, free_key=None)
-        saved = _Place(*cursor or ())
+        saved = _UnitCursor(*cursor or ())
         reader = Reader(self.upstream, context, saved.position)
         chunks = self._chunks(reader, context, saved)
         for chunk, place in chunks:
@@ -185,7 +186,7 @@ class Apply(Local):
                 note_shift(self, context)
         yield from ((chunk, list(place)) for chunk, place in chunks)
 
-    def _chunks(self, reader: Reader, context: Context, saved: _Place) -> Iterator[tuple[Any, _Place]]:
+    def _chunks(self, reader: Reader[C], context: Context, saved: _UnitCursor) -> Iterator[tuple[C, _UnitCursor]]:
         key = key_of(self, context if context.free_key is None else dataclasses.replace(context, key=context.free_key))
         is_inline, index = context.run is run_inline, saved.first_row
         resumed = None if saved.position is None else saved
@@ -195,16 +196,16 @@ class Apply(Local):
         for computed, (chunk, place) in context.run(self.work, self._jobs(reader, key, index)):
             yield from self._merged(chunk, computed, place)
 
-    def _jobs(self, reader: Reader, key: int, index: int) -> Iterator[tuple[Job, Any]]:
+    def _jobs(self, reader: Reader[C], key: int, index: int) -> Iterator[tuple[_Job[C], tuple[C, _UnitCursor]]]:
         while reader.available():
-            place = _Place(reader.position, index)
+            place = _UnitCursor(reader.position, index)
             chunk = self._read(reader, self.function.unit(index, reader.at_hand))
-            yield Job(chunk, index, key), (chunk, place)
+            yield _Job(chunk, index, key), (chunk, place)
             index += len(chunk)
 
-    def _read(self, reader: Reader, count: int) -> Any:
+    def _read(self, reader: Reader[C], count: int) -> C:
         """If the input fails, the calls that have all their rows come first."""
-        chunk = reader.read(count, up_to_error=True)
+        chunk = reader.take(count, up_to_error=True)
         if reader.failure is None:
             return chunk
         if len(chunk) < self.function.call_rows:
@@ -217,8 +218,8 @@ class Apply(Local):
         return FollowingUser.of(context.user_seeds.branch(*context.lap, sum(1 for _ in self.walk()), index))
 
     def _unit_here(
-        self, reader: Reader, context: Context, key: int, index: int, resumed: _Place | None
-    ) -> Generator[tuple[Any, _Place], None, int]:
+        self, reader: Reader[C], context: Context, key: int, index: int, resumed: _UnitCursor | None
+    ) -> Generator[tuple[C, _UnitCursor], None, int]:
         """Runs one unit in this process, in as many parts as the demand asks for, and returns its number of rows.
 
         A resume runs the unit from its start, for the sake of its draws, and drops what came before its cursor.
@@ -236,7 +237,7 @@ class Apply(Local):
             with draws:
                 computed = timing.stage(self.work.stage, self.function.compute, chunk, index + done)
             is_whole = done == 0 and stop == size
-            merged = self._merged(chunk, computed, _Place(position, index, done, None if is_whole else stop))
+            merged = self._merged(chunk, computed, _UnitCursor(position, index, done, None if is_whole else stop))
             if stops and not context.shifted:
                 list(merged)
             else:
@@ -244,7 +245,7 @@ class Apply(Local):
             done += len(chunk)
         return done
 
-    def _merged(self, chunk: Any, computed: Computed, place: _Place) -> Iterator[tuple[Any, _Place]]:
+    def _merged(self, chunk: C, computed: Computed[V], place: _UnitCursor) -> Iterator[tuple[C, _UnitCursor]]:
         if computed.error is None:
             yield self.function.merge(chunk, computed.value), place._replace(shape=self.function.shape(computed.value))
             return

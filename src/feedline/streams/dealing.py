@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Indices
-from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, Reader
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan, Shuffling, Step, agreed, late
 
@@ -40,7 +40,7 @@ class Dealing:
 
 
 @dataclass(frozen=True, eq=False)
-class Deal(Step):
+class Deal(Step[C]):
     """Every rank reads all of its input. So it needs no row counts, and loses no row."""
 
     dealing: Dealing
@@ -56,13 +56,13 @@ class Deal(Step):
     def describe(self) -> str:
         return f"batches of {self.dealing.size} dealt to {self.dealing.world} ranks"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         position, number = (cursor, 0) if self.shuffling is None else cursor or (None, 0)
         reader = Reader(self.upstream, agreed(self.upstream, context), position)
         size, turn = self.dealing.size, self.dealing.size * self.dealing.world
         while count := reader.available():
             rounds = count // turn if self.shuffling is None else self.shuffling.buffer_size // size
-            position, chunk = reader.position, reader.read(max(rounds, 1) * turn)
+            position, chunk = reader.position, reader.take(max(rounds, 1) * turn)
             self.dealing.note(len(chunk))
             places = self.dealing.places(len(chunk))
             if self.shuffling is not None:
@@ -72,5 +72,5 @@ class Deal(Step):
                 yield chunk.pick(places), position
 
 
-def deal(plan: Plan, dealing: Dealing) -> Plan:
+def deal(plan: Plan[C], dealing: Dealing) -> Plan[C]:
     return late(plan, lambda upstream: Deal(upstream, dealing))

@@ -6,13 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
-from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, Position, Reader
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Abreast, Lot, Part, Plan, Shuffling, Window, for_input, seed_of
 from feedline.streams.steps import in_lap
@@ -22,46 +22,46 @@ _ROWS = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class _Joined(Plan):
-    streams: tuple[Plan, ...]
+class _Joined(Plan[C]):
+    streams: tuple[Plan[C], ...]
 
     @property
-    def inputs(self) -> tuple[Plan, ...]:
+    def inputs(self) -> tuple[Plan[C], ...]:
         return self.streams
 
-    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+    def with_inputs(self, change: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
         return dataclasses.replace(self, streams=tuple(map(change, self.streams)))
 
 
 @dataclass(frozen=True, eq=False)
-class _Spreading(_Joined):
+class _Spreading(_Joined[C]):
     """What is asked of it is asked of each input."""
 
-    def _each_shuffled(self, shuffling: Shuffling) -> Plan:
+    def _each_shuffled(self, shuffling: Shuffling) -> Plan[C]:
         branches = (shuffling._replace(branch=(*shuffling.branch, number)) for number in itertools.count())
         return self.with_inputs(lambda stream: stream.shuffled(next(branches)))
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         return Window(self._each_shuffled(shuffling), shuffling) if shuffling.thorough else super().shuffled(shuffling)
 
     def splits_whole(self, part: Part) -> bool:
         return all(stream.splits_whole(part) for stream in self.streams)
 
-    def reordered(self, shuffling: Shuffling) -> Plan:
+    def reordered(self, shuffling: Shuffling) -> Plan[C]:
         return self.with_inputs(lambda stream: stream.reordered(shuffling))
 
-    def resharded(self) -> Plan:
+    def resharded(self) -> Plan[C]:
         return self.with_inputs(lambda stream: stream.resharded())
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         return self.with_inputs(lambda stream: stream.split(part))
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         return self.with_inputs(lambda stream: stream.sharded(total, number, contiguous))
 
 
 @dataclass(frozen=True, eq=False)
-class Concatenate(_Spreading):
+class Concatenate(_Spreading[C]):
     @property
     def num_shards(self) -> int:
         return sum(stream.num_shards for stream in self.streams)
@@ -69,26 +69,26 @@ class Concatenate(_Spreading):
     def identity(self) -> StepIdentity:
         return StepIdentity("concatenate")
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         if not shuffling.thorough:
             return super().shuffled(shuffling)
         return Window(Abreast(self._each_shuffled(shuffling), shuffling, by_shard=False), shuffling)
 
-    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan[C]]:
         streams = [self.streams[n] for n in shuffling.rng(context, "inputs").permutation(len(self.streams))]
         count = min(shuffling.inputs, len(streams))
         return [Concatenate(tuple(streams[first::count])) for first in range(count)]
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         """Each input is dealt out from where the one before it stopped."""
         dealt = itertools.accumulate((stream.num_shards for stream in self.streams), initial=0)
         return self.with_inputs(lambda stream: stream.sharded(total, (number - next(dealt)) % total, contiguous))
 
     def counts(self, context: Context) -> Indices | None:
-        counts: list[Any] = [stream.counts(context) for stream in self.streams]
-        return None if any(count is None for count in counts) else sum(counts[1:], counts[0])
+        known = [counts for stream in self.streams if (counts := stream.counts(context)) is not None]
+        return sum(known[1:], known[0]) if len(known) == len(self.streams) else None
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         first, inner = cursor or (0, None)
         for number in range(first, len(self.streams)):
             chunks = self.streams[number].open(for_input(context, number), inner if number == first else None)
@@ -96,10 +96,10 @@ class Concatenate(_Spreading):
 
 
 @dataclass(frozen=True, eq=False)
-class Zip(_Joined):
+class Zip(_Joined[C]):
     """Rows side by side. `beside(chunks)` joins chunks, of which some may be short or None at the end."""
 
-    beside: Callable[[Sequence[Any]], Any]
+    beside: Callable[[Sequence[C | None]], C]
     shortest: bool = False  # End with the first input that does, and read none further than its chunk at hand.
 
     goes_by_place = True
@@ -107,34 +107,31 @@ class Zip(_Joined):
     def identity(self) -> StepIdentity:
         return StepIdentity("zip")
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         context = dataclasses.replace(context, shifted=None)  # The inputs must stay in step.
         starts = enumerate(zip(self.streams, cursor or [None] * len(self.streams), strict=True))
         readers = [Reader(stream, for_input(context, number), start) for number, (stream, start) in starts]
         while count := (min if self.shortest else max)(reader.available() for reader in readers):
             positions = [reader.position for reader in readers]
-            yield (
-                self.beside([reader.read(count if self.shortest else context.wanted or _ROWS) for reader in readers]),
-                positions,
-            )
+            chunks = [reader.read(count if self.shortest else context.wanted or _ROWS) for reader in readers]
+            yield self.beside(chunks), positions
 
 
-class _Input:
+class _Input(Generic[C]):
     """One input of a mix, which may be started over."""
 
-    def __init__(self, stream: Plan, context: Context, saved: Any) -> None:
-        self._stream, self._context = stream, context
-        self.lap: int = saved[0] if saved else 0
-        self._reader = Reader(stream, in_lap(context, self.lap), saved and saved[1])
+    def __init__(self, stream: Plan[C], context: Context, lap: int = 0, position: Position | None = None) -> None:
+        self._stream, self._context, self.lap = stream, context, lap
+        self._reader = Reader(stream, in_lap(context, lap), position)
 
-    def state(self) -> list[Any]:
+    def cursor(self) -> Cursor:
         return [self.lap, self._reader.position]
 
     @property
     def exhausted(self) -> bool:
         return self.lap > 0 or not self._reader.available()
 
-    def take(self, count: int, restarts: bool) -> tuple[list[Any], int | None]:
+    def take(self, count: int, restarts: bool) -> tuple[list[C], int | None]:
         """Up to `count` rows, and how many of them were left of its first lap, if that has now ended."""
         parts, ended, fresh = [], None, not self.exhausted
         while count and (part := self._reader.read(count) or self._restart(count, restarts)) is not None:
@@ -144,7 +141,7 @@ class _Input:
                 ended = len(part)
         return parts, ended
 
-    def _restart(self, count: int, allowed: bool) -> Any:
+    def _restart(self, count: int, allowed: bool) -> C | None:
         if not allowed:
             return None
         self.lap += 1
@@ -153,7 +150,7 @@ class _Input:
 
 
 @dataclass(frozen=True, eq=False)
-class Mix(_Spreading):
+class Mix(_Spreading[C]):
     """Rows from the inputs in turn, or by lot. It ends when one is exhausted or, `until_all`, when each has been."""
 
     probabilities: tuple[float, ...] | None
@@ -175,9 +172,8 @@ class Mix(_Spreading):
         return (any if self.until_all else all)(stream.endless for stream in self.streams)
 
     def identity(self) -> StepIdentity:
-        return StepIdentity(
-            "mix", probabilities=self.probabilities, seed=self.seed, until_all=self.until_all, restarts=self.restarts
-        )
+        ending = {"until_all": self.until_all, "restarts": self.restarts}
+        return StepIdentity("mix", probabilities=self.probabilities, seed=self.seed, **ending)
 
     def describe(self) -> str:
         how = "in turn" if self.probabilities is None else f"by {list(self.probabilities)}, seed {self.seed}"
@@ -189,20 +185,19 @@ class Mix(_Spreading):
         seed = seed_of(self.seed, self.lot, context)
         seed = derive(seed, "again", context.reshuffles) if context.reshuffles else seed
         bits = np.random.PCG64(derive(seed, *context.turn) if any(context.turn) else seed)
-        return np.random.Generator(bits.advance(number * _DRAWS)).choice(
-            len(self.streams), _DRAWS, p=self.probabilities
-        )
+        rng = np.random.Generator(bits.advance(number * _DRAWS))
+        return rng.choice(len(self.streams), _DRAWS, p=self.probabilities)
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         """A cursor is the number of a round and the inputs' states. For a part of a round it has its bounds too."""
         number, saved, *bounds = cursor or (0, [None] * len(self.streams))
         first, stop = bounds or (0, _DRAWS if cursor else None)
-        inputs = [_Input(stream, for_input(context, n), saved[n]) for n, stream in enumerate(self.streams)]
+        inputs = [_Input(stream, for_input(context, n), *saved[n] or ()) for n, stream in enumerate(self.streams)]
         drawn = [each for n, each in enumerate(inputs) if self.probabilities is None or self.probabilities[n] > 0]
         over = all if self.until_all else any
         while not over([each.exhausted for each in drawn]):
             stop = stop or min(first + (context.wanted or _DRAWS), _DRAWS)
-            start = [number, [each.state() for each in inputs], *([] if stop - first == _DRAWS else [first, stop])]
+            start = [number, [each.cursor() for each in inputs], *([] if stop - first == _DRAWS else [first, stop])]
             draws = self._draws(context, number)[first:stop]
             parts, places, endings = [], [], []
             for source, each in enumerate(inputs):

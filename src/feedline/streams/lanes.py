@@ -17,8 +17,9 @@ import numpy as np
 
 from feedline.core.batch import Indices
 
+Cuts = Sequence[Sequence[int]]
 Spans = list[tuple[int, int]]
-BlockRows = tuple[int, int, int]  # A block's number in the permuted order, and the start and the stop of its rows.
+BlockSlice = tuple[int, int, int]  # A block's number in the permuted order, and the start and the stop of its rows.
 _WINDOW_BYTES = 256 << 20  # Blocks beyond those that the user has asked for are mixed in up to this.
 _MOST_BYTES = 1 << 30  # A window that has its rows takes no further block past this.
 _FIRST_WINDOWS = 16  # The first layout kept a lane at this many windows.
@@ -48,7 +49,7 @@ class Sequenced:
         return Sequenced(self.between(*equal_edges(len(self), count)[number : number + 2]))
 
 
-def unread(total: int, cuts: Sequence[Sequence[int]]) -> Sequenced:
+def unread(total: int, cuts: Cuts) -> Sequenced:
     left = Sequenced([(0, total)])
     for world, read, held in cuts:
         edges = equal_edges(len(left), world).tolist()
@@ -59,11 +60,11 @@ def unread(total: int, cuts: Sequence[Sequence[int]]) -> Sequenced:
 
 class BlockWindow(NamedTuple):
     start: int  # Its first place.
-    pieces: list[BlockRows]
+    slices: list[BlockSlice]
 
     @property
     def stop(self) -> int:
-        return self.start + sum(high - low for _, low, high in self.pieces)
+        return self.start + sum(high - low for _, low, high in self.slices)
 
 
 class WindowSize(NamedTuple):
@@ -74,33 +75,34 @@ class WindowSize(NamedTuple):
     least: int = 1
 
     @classmethod
-    def thorough(cls, rows: int, inputs: int, pieces: int) -> WindowSize:
+    def thorough(cls, rows: int, inputs: int, slices: int) -> WindowSize:
         """Windows of nearly equal size. A sliding buffer mixes beyond its `inputs`, so each has half as many more."""
-        windows = max(pieces // (inputs * 3 // 2), 1)
-        return cls(rows, -(-pieces // windows), inputs)
+        windows = max(slices // (inputs * 3 // 2), 1)
+        return cls(rows, -(-slices // windows), inputs)
 
     @classmethod
-    def first(cls, rows: int, inputs: int, pieces: int) -> WindowSize:
-        return cls(rows, min(inputs, pieces // _FIRST_WINDOWS))
+    def first(cls, rows: int, inputs: int, slices: int) -> WindowSize:
+        return cls(rows, min(inputs, slices // _FIRST_WINDOWS))
 
     def is_met(self, rows: int, blocks: int, nbytes: int) -> bool:
         most_bytes = _WINDOW_BYTES if blocks >= self.least else _MOST_BYTES
         return rows >= self.rows and (blocks >= self.blocks or nbytes >= most_bytes)
 
 
-def pieces_of(edges: Indices, start: int, stop: int) -> list[BlockRows]:
+def slices_of(edges: Indices, start: int, stop: int) -> list[BlockSlice]:
     """Those of the lane from `start` to `stop`. `edges` are the places at which the blocks begin."""
     first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
     bounds = enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first)
     return [(block, max(start, low) - low, min(high, stop) - low) for block, (low, high) in bounds]
 
 
-def windows(pieces: Sequence[BlockRows], nbytes: Indices, start: int, size: WindowSize) -> Iterator[BlockWindow]:
+def windows(slices: Sequence[BlockSlice], nbytes: Indices, start: int, size: WindowSize) -> Iterator[BlockWindow]:
     """Those of a lane that begins at the place `start`."""
     window, rows, weight = BlockWindow(start, []), 0, 0
-    for piece, more in zip(pieces, nbytes[[block for block, _, _ in pieces]].tolist(), strict=True):
-        window.pieces.append(piece)
-        rows, weight = rows + piece[2] - piece[1], weight + more
-        if piece is pieces[-1] or size.is_met(rows, len(window.pieces), weight):
+    for part, more in zip(slices, nbytes[[block for block, _, _ in slices]].tolist(), strict=True):
+        window.slices.append(part)
+        _, low, high = part
+        rows, weight = rows + high - low, weight + more
+        if part is slices[-1] or size.is_met(rows, len(window.slices), weight):
             yield window
             window, rows, weight = BlockWindow(window.start + rows, []), 0, 0

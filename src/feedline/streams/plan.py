@@ -10,14 +10,14 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.keys import derive
-from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, OpaqueWork, Reader
 from feedline.streams.identity import StepIdentity
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Shuffling(NamedTuple):
     buffer_size: int
     inputs: int  # Shards or blocks to mix at a time.
     rows: bool = True  # If not, only whole shards change places. Unless `thorough`, so do blocks.
-    thorough: bool = False  # Whether it mixes `inputs` sources through any step. See `datasets.stream_layouts`.
+    thorough: bool = False  # Whether it mixes `inputs` sources through any step. See `datasets._stream.layouts`.
     lot: Lot | None = None
     branch: tuple[int, ...] = ()  # Sets the inputs of a join apart, which may be the same stream.
 
@@ -69,18 +69,18 @@ class Part(NamedTuple):
     run: int = 1  # Where rows are dealt out, this many go to a part at a time.
 
 
-class Plan(ABC):
+class Plan(ABC, Generic[C]):
     @abstractmethod
-    def open(self, context: Context, cursor: Cursor) -> Chunks: ...
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]: ...
 
     @property
-    def inputs(self) -> tuple[Plan, ...]:
+    def inputs(self) -> tuple[Plan[C], ...]:
         return ()
 
-    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+    def with_inputs(self, change: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
         return self
 
-    def walk(self) -> Iterator[Plan]:
+    def walk(self) -> Iterator[Plan[C]]:
         """Sources first."""
         for upstream in self.inputs:
             yield from upstream.walk()
@@ -91,7 +91,7 @@ class Plan(ABC):
         return min(upstream.num_shards for upstream in self.inputs)
 
     @property
-    def work(self) -> Callable[[Any], Any] | None:
+    def work(self) -> OpaqueWork | None:
         """The user code that this step hands to `context.run`."""
         return None
 
@@ -153,49 +153,60 @@ class Plan(ABC):
         """The identities of all the steps, as a state holds them."""
         return digest([step.identity().encoded() for step in self.walk()])
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         return Window(self.reordered(shuffling._replace(rows=False)), shuffling)
 
     def splits_whole(self, part: Part) -> bool:
         """Whether `split` gives the part whole shards, in which rows that follow one another stay together."""
         return False
 
-    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan[C]]:
         """Streams that make up this one, for a shuffle to read side by side."""
         counts = range(min(shuffling.inputs, self.num_shards), 1, -1)
         count = next((count for count in counts if self.splits_whole(Part(0, count, of_ranks=False))), None)
         return [self] if count is None else [self.split(Part(n, count, of_ranks=False)) for n in range(count)]
 
-    def reordered(self, shuffling: Shuffling) -> Plan:
+    def reordered(self, shuffling: Shuffling) -> Plan[C]:
         return self
 
-    def resharded(self) -> Plan:
+    def resharded(self) -> Plan[C]:
         return self
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         return Stride(self, part)
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         return Stride(self, Part(number, total, of_ranks=False))
 
 
 @dataclass(frozen=True, eq=False)
-class Step(Plan):
-    upstream: Plan
+class Step(Plan[C]):
+    upstream: Plan[C]
 
     @property
-    def inputs(self) -> tuple[Plan, ...]:
+    def inputs(self) -> tuple[Plan[C], ...]:
         return (self.upstream,)
 
-    def over(self, upstream: Plan) -> Plan:
+    def over(self, upstream: Plan[C]) -> Plan[C]:
         return dataclasses.replace(self, upstream=upstream)
 
-    def with_inputs(self, change: Callable[[Plan], Plan]) -> Plan:
+    def with_inputs(self, change: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
         return self.over(change(self.upstream))
 
 
+class SameRows(Step[C]):
+    """A step that gives the rows of its input, though perhaps in another order."""
+
+    @property
+    def strided(self) -> bool:
+        return self.upstream.strided
+
+    def counts(self, context: Context) -> Indices | None:
+        return self.upstream.counts(context)
+
+
 @dataclass(frozen=True, eq=False)
-class Local(Step):
+class Local(Step[C]):
     """A step that can run on any whole shards of its input. Unless it `needs_order`, on any rows in any order."""
 
     @property
@@ -232,7 +243,7 @@ class Local(Step):
     def counts(self, context: Context) -> Indices | None:
         return self.upstream.counts(context) if self.keeps_count else None
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         if self.needs_order:
             return Window(Abreast(self.reordered(shuffling._replace(rows=False)), shuffling), shuffling)
         if self.rowwise:
@@ -244,28 +255,28 @@ class Local(Step):
     def splits_whole(self, part: Part) -> bool:
         return self.upstream.splits_whole(part)
 
-    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan[C]]:
         return list(map(self.over, self.upstream.strands(context, shuffling)))
 
-    def reordered(self, shuffling: Shuffling) -> Plan:
+    def reordered(self, shuffling: Shuffling) -> Plan[C]:
         return self.over(self.upstream.reordered(shuffling))
 
-    def resharded(self) -> Plan:
+    def resharded(self) -> Plan[C]:
         return self.over(self.upstream.resharded())
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         # Rows that are shuffled already have no neighbours to keep.
         is_sensitive = self.needs_order and (self.remembers or row_shuffling(self.upstream) is None)
         if is_sensitive and not self.upstream.splits_whole(part):
             return Stride(self, part, passes_shards=True)
         return self.over(self.upstream.split(part))
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         return self.over(self.upstream.sharded(total, number, contiguous))
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Local):
+class Window(SameRows[C], Local[C]):
     """Shuffle each `buffer_size` rows among themselves."""
 
     shuffling: Shuffling
@@ -278,34 +289,24 @@ class Window(Local):
     def seeded(self) -> bool:
         return self.shuffling.seed is not None and self.upstream.seeded
 
-    @property
-    def strided(self) -> bool:
-        return self.upstream.strided
-
-    def counts(self, context: Context) -> Indices | None:
-        return self.upstream.counts(context)
-
     def identity(self) -> StepIdentity:
         return StepIdentity("window", size=self.shuffling.buffer_size, seed=self.shuffling.seed)
 
     def describe(self) -> str:
         return f"shuffle in windows of {self.shuffling.buffer_size}, seed {self.shuffling.seed}"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         position, number = cursor or (None, 0)
         reader = Reader(self.upstream, context, position)
         while reader.available():
             position = reader.position
-            window = reader.read(self.shuffling.buffer_size)
-            yield (
-                window.pick(self.shuffling.rng(context, "window", number).permutation(len(window))),
-                [position, number],
-            )
+            window, rng = reader.take(self.shuffling.buffer_size), self.shuffling.rng(context, "window", number)
+            yield window.pick(rng.permutation(len(window))), [position, number]
             number += 1
 
 
 @dataclass(frozen=True, eq=False)
-class Abreast(Local):
+class Abreast(Local[C]):
     """Reads the strands of its input side by side, each in step with its shards, for the `Window` that follows."""
 
     shuffling: Shuffling
@@ -320,16 +321,16 @@ class Abreast(Local):
     def describe(self) -> str:
         return f"read {self.shuffling.inputs} shards side by side"
 
-    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan]:
+    def strands(self, context: Context, shuffling: Shuffling) -> list[Plan[C]]:
         return [self]
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         pushed = self.upstream.split(part)
         if self.by_shard and any(isinstance(step, Stride) and step.part is part for step in pushed.walk()):
             return Stride(self, part, passes_shards=True)
         return self.over(pushed)
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         strands = self.upstream.strands(context, self.shuffling)
         starts = enumerate(zip(strands, cursor or [None] * len(strands), strict=True))
         readers = [Reader(strand, for_input(context, number), start) for number, (strand, start) in starts]
@@ -341,7 +342,7 @@ class Abreast(Local):
             yield parts[0].join(parts), positions
 
 
-def row_shuffling(plan: Plan) -> Shuffling | None:
+def row_shuffling(plan: Plan[C]) -> Shuffling | None:
     """The last shuffle of rows in it."""
     found = [getattr(step, "shuffling", None) for step in plan.walk()]
     return next((shuffling for shuffling in reversed(found) if shuffling is not None and shuffling.rows), None)
@@ -357,7 +358,7 @@ def for_input(context: Context, number: int) -> Context:
     )
 
 
-def agreed(plan: Plan, context: Context) -> Context:
+def agreed(plan: Plan[C], context: Context) -> Context:
     """Where user code decides which rows there are, parts that each keep some of them must draw alike."""
     context = dataclasses.replace(context, shifted=None)  # A row that comes twice would move the others' rows here.
     if any(step.decides_rows for step in plan.walk()):
@@ -366,7 +367,7 @@ def agreed(plan: Plan, context: Context) -> Context:
 
 
 @dataclass(frozen=True, eq=False)
-class Stride(Step):
+class Stride(Step[C]):
     """One row in every `part.total`."""
 
     part: Part
@@ -380,12 +381,12 @@ class Stride(Step):
     def strided(self) -> bool:
         return self.part.of_ranks and not is_split(self.upstream)
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         if self.passes_shards and not part.of_ranks and self.upstream.splits_whole(part):
             return self.over(self.upstream.split(part))
         return super().split(part)
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         return self.split(Part(number, total, of_ranks=False))
 
     def counts(self, context: Context) -> Indices | None:
@@ -400,7 +401,7 @@ class Stride(Step):
     def describe(self) -> str:
         return f"one row in {self.part.total}"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         inner, before = cursor or (None, 0)
         number, total, of_ranks, run = self.part
         context = agreed(self.upstream, context)
@@ -413,13 +414,13 @@ class Stride(Step):
             context.totals.append(before)
 
 
-def is_split(plan: Plan) -> bool:
+def is_split(plan: Plan[C]) -> bool:
     """Whether any of it is divided among ranks."""
     parts = (part for step in plan.walk() for part in getattr(step, "parts", [getattr(step, "part", None)]))
     return any(isinstance(part, Part) and part.of_ranks for part in parts)
 
 
-def late(plan: Plan, divide: Callable[[Plan], Plan]) -> Plan:
+def late(plan: Plan[C], divide: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
     """Divide before any last steps that treat each row by itself, so that a part runs those on its own rows only."""
     if isinstance(plan, Local) and plan.rowwise and plan.keeps_count and not plan.needs_order:
         return plan.over(late(plan.upstream, divide))

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Protocol, TypeVar
 
 from feedline.core.digest import digest
 from feedline.core.stream import Chunks, Cursor
 
 
-def replayed(parts: Iterator[Any], scope: AbstractContextManager[Any], cursor: Cursor, name: str) -> Chunks:
+class _Rows(Sized, Iterable[object], Protocol): ...
+
+
+Rows = TypeVar("Rows", bound=_Rows)
+
+
+def replayed(parts: Iterator[Rows], scope: AbstractContextManager[object], cursor: Cursor, name: str) -> Chunks[Rows]:
     """Each part, made inside `scope`. A cursor is its number and a digest of the very first row.
 
     The digest keeps a resume from passing over rows that were never seen, as it would with a live queue.
@@ -19,11 +25,11 @@ def replayed(parts: Iterator[Any], scope: AbstractContextManager[Any], cursor: C
     (skipped, expected), first = cursor or (0, None), None
     for number in itertools.count():
         with scope:
-            part = next(parts, ())
-        first = first or digest(list(itertools.islice(part, 1)))
-        if expected not in (None, first) or (not len(part) and cursor and number <= skipped):
+            part = next(parts, None)
+        first = first or digest(list(itertools.islice(part or (), 1)))
+        if expected not in (None, first) or (not part and cursor and number <= skipped):
             raise RuntimeError(f"Cannot resume: {name} does not give the same rows again.")
-        if not len(part):
+        if not part:
             return
         if number >= skipped:
             yield part, [number, first]

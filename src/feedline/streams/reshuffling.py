@@ -7,32 +7,22 @@ So its input is held to the epoch's order, and its output is shuffled anew.
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 
-from feedline.core.batch import Indices
-from feedline.core.stream import Chunks, Context, Cursor
+from feedline.core.stream import C, Chunks, Context, Cursor
 from feedline.streams.dealing import Deal
-from feedline.streams.plan import Plan, Step, Window, row_shuffling
+from feedline.streams.plan import Plan, SameRows, Window, row_shuffling
 from feedline.streams.steps import Slice
 
 
-@dataclass(frozen=True, eq=False)
-class Held(Step):
+class Held(SameRows[C]):
     """Its input as the epoch alone makes it. User code that decides no rows still draws anew."""
 
-    @property
-    def strided(self) -> bool:
-        return self.upstream.strided
-
-    def counts(self, context: Context) -> Indices | None:
-        return self.upstream.counts(context)
-
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         free_key = context.key if context.free_key is None else context.free_key
         return self.upstream.open(dataclasses.replace(context, reshuffles=0, free_key=free_key), cursor)
 
 
-def reshuffled(plan: Plan, filters_divide: bool) -> Plan:
+def reshuffled(plan: Plan[C], filters_divide: bool) -> Plan[C]:
     """With `filters_divide`, any user code that decides rows may be what divides them among the ranks."""
     if isinstance(plan, Deal):
         return dataclasses.replace(plan, upstream=Held(plan.upstream), shuffling=row_shuffling(plan))

@@ -6,13 +6,13 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.read_ahead import map_ahead
-from feedline.core.stream import Chunks, Context, Cursor
+from feedline.core.stream import C, Chunks, Context, Cursor, Note
 from feedline.streams import lanes
 from feedline.streams.identity import StepIdentity
 
@@ -39,7 +39,7 @@ class Span(NamedTuple):
         return cls(shard, block, 1, nbytes)
 
 
-class Shards(ABC):
+class Shards(ABC, Generic[C]):
     threads = 2  # Reads to have under way. More for a distant store.
     effects: Effects | None = None  # Set if they are user code, which may give two readers of a shard other rows.
 
@@ -52,20 +52,20 @@ class Shards(ABC):
     @abstractmethod
     def identity(self) -> StepIdentity: ...
 
-    def blank(self) -> Any:
+    def blank(self) -> C | None:
         """A chunk with the columns and no rows, if those are known."""
         return None
 
 
-class SequentialShards(Shards):
+class SequentialShards(Shards[C]):
     """Each can only be read from one end."""
 
     @abstractmethod
-    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
+    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks[C]:
         """It may start reading at once, in the background."""
 
 
-class CountedShards(Shards):
+class CountedShards(Shards[C]):
     """Each is made of blocks that can be read alone, and whose sizes are known."""
 
     together = 1  # The most blocks in a span. That many are read as one when the order is not shuffled.
@@ -75,7 +75,7 @@ class CountedShards(Shards):
         """The rows and the bytes of each block."""
 
     @abstractmethod
-    def read(self, span: Span) -> Any: ...
+    def read(self, span: Span) -> C: ...
 
     @functools.cached_property
     def catalog(self) -> Indices:
@@ -89,32 +89,32 @@ class CountedShards(Shards):
         return catalog[catalog[:, ROWS] > 0]
 
     @functools.cached_property
-    def reading(self) -> Callable[[Span], Any]:
+    def reading(self) -> Callable[[Span], C]:
         """`read` as one lasting object, by which workers know it."""
         return self.read
 
-    def read_ahead(self, context: Context, jobs: Iterable[tuple[Span, Any]], queued: int = 0) -> Chunks:
+    def read_ahead(
+        self, context: Context, jobs: Iterable[tuple[Span, Note]], queued: int = 0
+    ) -> Iterator[tuple[C, Note]]:
         """The chunk and the note for each span and note."""
         if context.reads_away:
             return (result for group in _weighed(jobs) for result in context.run(self.reading, iter(group)))
-        return map_ahead(
-            lambda job: (self.read(job[0]), job[1]),
-            jobs,
-            self.threads,
-            lambda job: job[0].nbytes / _AHEAD_BYTES,
-            queued,
-        )
+        return map_ahead(lambda job: (self.read(job[0]), job[1]), jobs, self.threads, _weight, queued)
 
-    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.BlockWindow]) -> Iterator[Any]:
+    def read_windows(self, context: Context, blocks: Indices, windows: Sequence[lanes.BlockWindow]) -> Iterator[C]:
         """The rows of each window as one chunk. `blocks` are the rows of the catalog that the windows number."""
-        jobs = ((Span.of(blocks[number]), rows) for window in windows for number, *rows in window.pieces)
-        reads = self.read_ahead(context, jobs, max(len(windows[0].pieces) if windows else 0, _QUEUED))
+        jobs = ((Span.of(blocks[number]), rows) for window in windows for number, *rows in window.slices)
+        reads = self.read_ahead(context, jobs, max(len(windows[0].slices) if windows else 0, _QUEUED))
         for window in windows:
-            parts = [chunk.cut(*rows) for chunk, rows in itertools.islice(reads, len(window.pieces))]
+            parts = [chunk.cut(*rows) for chunk, rows in itertools.islice(reads, len(window.slices))]
             yield parts[0].join(parts)
 
 
-def _weighed(jobs: Iterable[tuple[Span, Any]]) -> Iterator[list[tuple[Span, Any]]]:
+def _weight(job: tuple[Span, object]) -> float:
+    return job[0].nbytes / _AHEAD_BYTES
+
+
+def _weighed(jobs: Iterable[tuple[Span, Note]]) -> Iterator[list[tuple[Span, Note]]]:
     """As many at a time as may be read ahead."""
     group, weight = [], 0
     for span, note in jobs:
@@ -126,10 +126,10 @@ def _weighed(jobs: Iterable[tuple[Span, Any]]) -> Iterator[list[tuple[Span, Any]
     yield group
 
 
-class BlockShards(CountedShards):
+class BlockShards(CountedShards[C]):
     """Each of some blocks as a shard of its own."""
 
-    def __init__(self, whole: CountedShards, blocks: Indices) -> None:
+    def __init__(self, whole: CountedShards[C], blocks: Indices) -> None:
         self._whole, self._blocks, self.threads = whole, blocks, whole.threads
 
     def __len__(self) -> int:
@@ -141,11 +141,11 @@ class BlockShards(CountedShards):
     def identity(self) -> StepIdentity:
         return StepIdentity("blocks", shards=self._whole.identity(), blocks=self._blocks)
 
-    def blank(self) -> Any:
+    def blank(self) -> C | None:
         return self._whole.blank()
 
     def sizes(self, shard: int) -> Indices:
         return self._blocks[shard : shard + 1, ROWS:]
 
-    def read(self, span: Span) -> Any:
+    def read(self, span: Span) -> C:
         return self._whole.read(Span.of(self._blocks[span.shard]))

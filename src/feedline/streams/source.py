@@ -8,14 +8,14 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
 from feedline.core.read_ahead import map_ahead
-from feedline.core.stream import Chunks, Context, Cursor, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, Position, Reader
 from feedline.streams import lanes
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Lot, Part, Plan, Shuffling, Stride, Window
@@ -24,49 +24,49 @@ from feedline.streams.shards import BYTES, ROWS, SHARD, BlockShards, CountedShar
 if TYPE_CHECKING:
     from feedline.core.user_code.effects import Effects
 
-_PICK_BYTES = 4 << 20  # A window is gathered in pieces that stay in the processor's cache.
+_PICK_BYTES = 4 << 20  # A window is gathered in chunks that stay in the processor's cache.
 
 
 @dataclass(frozen=True)
-class _Shard:
-    shards: SequentialShards
+class _Shard(Generic[C]):
+    shards: SequentialShards[C]
     number: int
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         return self.shards.read(self.number, context, cursor)
 
 
 @dataclass(frozen=True, eq=False)
-class _InOrder(Plan):
+class _InOrder(Plan[C]):
     """These shards in this order, with `width` of them open at a time, `step` rows from each in turn."""
 
-    shards: Shards
+    shards: Shards[C]
     numbers: Sequence[int]
     width: int = 1
     step: int = 1
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         if isinstance(self.shards, CountedShards):
             return self._blocks(self.shards, context, *cursor or (0, 0))
         assert isinstance(self.shards, SequentialShards)
         return self._groups(self.shards, context, *cursor or (0, None))
 
-    def _blocks(self, shards: CountedShards, context: Context, first: int, first_block: int) -> Chunks:
+    def _blocks(self, shards: CountedShards[C], context: Context, first: int, first_block: int) -> Chunks[C]:
         def jobs() -> Iterator[tuple[Span, Cursor]]:
             all_sizes = map_ahead(shards.sizes, self.numbers[first:], shards.threads)
             for place, sizes in enumerate(all_sizes, first):
                 for block in range(first_block if place == first else 0, len(sizes), shards.together):
                     rows, nbytes = sizes[block].tolist()
                     if rows:
-                        yield (
-                            Span(self.numbers[place], block, shards.together, nbytes * shards.together),
-                            [place, block],
-                        )
+                        span = Span(self.numbers[place], block, shards.together, nbytes * shards.together)
+                        yield span, [place, block]
 
         return shards.read_ahead(context, jobs())
 
-    def _groups(self, shards: SequentialShards, context: Context, first: int, saved: Any) -> Chunks:
-        def opened() -> Iterator[list[Reader]]:
+    def _groups(
+        self, shards: SequentialShards[C], context: Context, first: int, saved: Sequence[Position | None] | None
+    ) -> Chunks[C]:
+        def opened() -> Iterator[list[Reader[C]]]:
             for start in range(first, len(self.numbers), self.width):
                 group = self.numbers[start : start + self.width]
                 positions = saved if start == first and saved else [None] * len(group)
@@ -85,14 +85,14 @@ class _InOrder(Plan):
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Plan):
-    shards: Shards
+class Source(Plan[C]):
+    shards: Shards[C]
     chosen: range  # The numbers of the shards in use.
     shuffling: Shuffling | None = None
     parts: tuple[Part, ...] = ()
 
     @classmethod
-    def of(cls, shards: Shards) -> Source:
+    def of(cls, shards: Shards[C]) -> Source[C]:
         return cls(shards, range(len(shards)))
 
     @property
@@ -146,12 +146,12 @@ class Source(Plan):
             "source", shards=shards, start=chosen.start, stop=chosen.stop, step=chosen.step, shuffling=shuffling
         )
 
-    def shuffled(self, shuffling: Shuffling) -> Plan:
+    def shuffled(self, shuffling: Shuffling) -> Plan[C]:
         if not isinstance(self.shards, CountedShards):
             return Window(self.reordered(shuffling), shuffling)
         return self.reordered(shuffling)
 
-    def reordered(self, shuffling: Shuffling) -> Plan:
+    def reordered(self, shuffling: Shuffling) -> Plan[C]:
         if (earlier := self.shuffling) is not None:
             seed = None if None in (earlier.seed, shuffling.seed) else derive(earlier.seed or 0, shuffling.seed or 0)
             size = max(earlier.buffer_size, shuffling.buffer_size)
@@ -159,7 +159,7 @@ class Source(Plan):
             shuffling = shuffling._replace(seed=seed, buffer_size=size, rows=rows, lot=lot)
         return dataclasses.replace(self, shuffling=shuffling)
 
-    def resharded(self) -> Plan:
+    def resharded(self) -> Plan[C]:
         if not isinstance(self.shards, CountedShards) or not len(blocks := self._blocks()):
             return self
         return dataclasses.replace(self, shards=BlockShards(self.shards, blocks), chosen=range(len(blocks)))
@@ -167,10 +167,10 @@ class Source(Plan):
     def splits_whole(self, part: Part) -> bool:
         return not self._in_lanes and len(self._deal(list(self.chosen), (*self.parts, part))[1]) == len(self.strides)
 
-    def split(self, part: Part) -> Plan:
+    def split(self, part: Part) -> Plan[C]:
         return dataclasses.replace(self, parts=(*self.parts, part))
 
-    def sharded(self, total: int, number: int, contiguous: bool) -> Plan:
+    def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
         if self.parts:  # Ranks must go on agreeing on the shards.
             return self.split(Part(number, total, of_ranks=False))
         edges = lanes.equal_edges(len(self.chosen), total)
@@ -212,11 +212,11 @@ class Source(Plan):
         dealt = dataclasses.replace(self, parts=())._order(dataclasses.replace(context, reshuffles=0))
         return by_shard[dealt].reshape(-1, world).sum(0)
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         if self._in_lanes:
             return self._lane(context, cursor or 0)
         numbers = self._order(context)
-        plan: Plan = _InOrder(self.shards, numbers)
+        plan: Plan[C] = _InOrder(self.shards, numbers)
         if self.shuffling is not None and self.shuffling.rows:
             width = max(min(self.shuffling.inputs, len(numbers)), 1)
             plan = _InOrder(self.shards, numbers, width, max(self.shuffling.buffer_size // width, 1))
@@ -227,13 +227,13 @@ class Source(Plan):
     ) -> Iterator[lanes.BlockWindow]:
         """Those of one lane. A reshuffle permutes its blocks, and leaves it the same rows."""
         assert self.shuffling is not None
-        pieces, size = lanes.pieces_of(edges, start, stop), lanes.WindowSize(1)
+        slices, size = lanes.slices_of(edges, start, stop), lanes.WindowSize(1)
         if context.reshuffles:
-            pieces = [pieces[n] for n in self.shuffling.rng(context, "lane", start).permutation(len(pieces))]
+            slices = [slices[n] for n in self.shuffling.rng(context, "lane", start).permutation(len(slices))]
         if self.shuffling.rows:
             rule = lanes.WindowSize.thorough if self.shuffling.thorough else lanes.WindowSize.first
-            size = rule(self.shuffling.buffer_size, self.shuffling.inputs, len(pieces))
-        return lanes.windows(pieces, nbytes, start, size)
+            size = rule(self.shuffling.buffer_size, self.shuffling.inputs, len(slices))
+        return lanes.windows(slices, nbytes, start, size)
 
     def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.BlockWindow, int, int]]]:
         """The permuted blocks, and from `row` on the windows that this part reads, with the places that it takes."""
@@ -257,7 +257,7 @@ class Source(Plan):
                     wanted += [span for span in spans if span[1] < span[2]]
         return blocks, wanted
 
-    def _lane(self, context: Context, row: int) -> Chunks:
+    def _lane(self, context: Context, row: int) -> Chunks[C]:
         """The cursor is the number of a row in this part."""
         assert self.shuffling is not None and isinstance(self.shards, CountedShards)
         blocks, wanted = self.plan_lane(context, row)
@@ -268,7 +268,7 @@ class Source(Plan):
                 yield whole.cut(mine.start, mine.stop), row
             else:
                 order = self.shuffling.rng(context, "window", window.start).permutation(len(whole))[mine]
-                _, _, rows, nbytes = blocks[window.pieces[0][0]].tolist()
+                _, _, rows, nbytes = blocks[window.slices[0][0]].tolist()
                 step = max(_PICK_BYTES * rows // max(nbytes, 1), 1)
                 yield from ((whole.pick(order[at : at + step]), row + at) for at in range(0, len(order), step))
             row += stop - start

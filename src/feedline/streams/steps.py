@@ -6,25 +6,26 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
-from feedline.core.stream import Chunks, Context, Cursor, Demand, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, Demand, Reader
 from feedline.core.user_code import generators
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
 
+Count = TypeVar("Count", int, Indices)
 _NEAR_END = 2048  # Within this many rows of the end of a `take`, user code runs only on the rows that it needs.
 
 
 @dataclass(frozen=True, eq=False)
-class Change(Local):
+class Change(Local[C]):
     """A quick, built-in change to each row."""
 
-    change: Callable[[Any], Any]
+    change: Callable[[C], C]
     name: str  # Saved states depend on it.
 
     rowwise = keeps_count = True
@@ -35,7 +36,7 @@ class Change(Local):
     def describe(self) -> str:
         return f"columns: {self.name}"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         return ((self.change(chunk), start) for chunk, start in self.upstream.open(context, cursor))
 
 
@@ -50,13 +51,13 @@ class Seeded:
         return generators.call_seeded(key, index, self.function.compute, chunk, index)
 
 
-def key_of(step: Plan, context: Context) -> int:
+def key_of(step: Plan[C], context: Context) -> int:
     """What the user code of this step draws from."""
     return derive(context.key, *context.lap, sum(1 for _ in step.walk()))
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Step):
+class Slice(Step[C]):
     """It always picks the same rows of an input that ends, so that a `take` and a `skip` stay apart.
 
     A later shuffle or split leaves that input alone, and an earlier shuffle only reorders the rows in later epochs.
@@ -97,7 +98,7 @@ class Slice(Step):
     def describe(self) -> str:
         return f"skip {self.start}" if self.stop is None else f"take {self.stop}"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         if self.pins:
             if self.reorders and any(context.turn) and self._shuffling is not None:
                 yield from Window(dataclasses.replace(self, reorders=False), self._shuffling).open(context, cursor)
@@ -116,7 +117,7 @@ class Slice(Step):
                 return
             count = count if self.stop is None else min(count, self.stop - index)
             position = reader.position
-            yield reader.read(count), [position, index]
+            yield reader.take(count), [position, index]
             index += count
 
 
@@ -126,7 +127,7 @@ def in_lap(context: Context, lap: int) -> Context:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Local):
+class Repeat(Local[C]):
     times: int | None
 
     @property
@@ -134,8 +135,7 @@ class Repeat(Local):
         return self.times is None or self.upstream.endless
 
     def counts(self, context: Context) -> Indices | None:
-        counts = None if self.times is None else self.upstream.counts(context)
-        return None if counts is None or self.times is None else counts * self.times
+        return None if self.times is None or (counts := self.upstream.counts(context)) is None else counts * self.times
 
     def identity(self) -> StepIdentity:
         return StepIdentity("repeat", times=self.times)
@@ -143,7 +143,7 @@ class Repeat(Local):
     def describe(self) -> str:
         return "repeat without end" if self.times is None else f"repeat {self.times} times"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         first, inner = cursor or (0, None)
         for lap in itertools.count(first) if self.times is None else range(first, self.times):
             rows = 0
@@ -156,17 +156,17 @@ class Repeat(Local):
             inner = None
 
 
-def count_batches(rows: Any, size: int, drop_last: bool) -> Any:
+def count_batches(rows: Count, size: int, drop_last: bool) -> Count:
     return (rows + (0 if drop_last else size - 1)) // size
 
 
 @dataclass(frozen=True, eq=False)
-class Group(Local):
+class Group(Local[C]):
     """Each `size` rows become one. `nest(chunk, size)` does that to a chunk, whose last group may be short."""
 
     size: int
     drop_last: bool
-    nest: Callable[[Any, int], Any]
+    nest: Callable[[C, int], C]
     ordered: bool = False
 
     @property
@@ -183,10 +183,10 @@ class Group(Local):
     def describe(self) -> str:
         return f"batch {self.size}"
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         reader = Reader(self.upstream, context, cursor)
         while count := reader.available():
             position = reader.position
-            chunk = reader.read(max(count // self.size, 1) * self.size)
+            chunk = reader.take(max(count // self.size, 1) * self.size)
             if len(chunk) >= self.size or not self.drop_last:
                 yield self.nest(chunk, self.size), position

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline.core.stream import Context, Reader
+from feedline.data._feeds.planned import BatchMark
+from feedline.datasets._stream.chunk import TableChunk
+from feedline.datasets._stream.reading import Reading
+from feedline.streams.plan import Plan
 
 _GROUP_ROWS = 2048  # Light batches are formatted together, up to this.
 
@@ -21,13 +25,13 @@ class Share(NamedTuple):
     most: int
 
     @classmethod
-    def of(cls, plan: Any, context: Context, rank: int) -> Share | None:
+    def of(cls, plan: Plan[TableChunk], context: Context, rank: int) -> Share | None:
         """None unless the counts are known, and differ only by the remainders of even splits."""
         counts = plan.counts(context)
         if counts is None or len(counts) == 1:
             return None
         sources = (step.counts(context) for step in plan.walk() if not step.inputs)
-        if np.ptp(counts) > 1 and any(np.ptp(each) > 1 for each in sources):
+        if np.ptp(counts) > 1 and any(each is not None and np.ptp(each) > 1 for each in sources):
             return None
         return cls(int(counts[rank]), int(counts.min()), int(counts.max()))
 
@@ -44,6 +48,15 @@ class Share(NamedTuple):
         return nominal == self.least == self.most - 1
 
 
+class BatchJob(NamedTuple):
+    """Rows to make into batches of `size`. The key and the number of the first row seed the user's code."""
+
+    chunk: TableChunk
+    size: int
+    key: int
+    first_row: int
+
+
 @dataclass(frozen=True)
 class Cutter:
     """Cuts a stream into jobs. It is apart from the iterator, so that dropping that ends it.
@@ -51,8 +64,8 @@ class Cutter:
     A rank that would run out early makes its last batches smaller, and keeps one row for each step to come.
     """
 
-    reader: Reader
-    reading: Any
+    reader: Reader[TableChunk]
+    reading: Reading
     size: int
     drop_last: bool
     key: int
@@ -72,7 +85,7 @@ class Cutter:
             return left if left < size else left // size * size
         return min((left - steps) // (size - 1), steps) * size or min(left - steps + 1, left)
 
-    def jobs(self, rows: int, nominal: int) -> Iterator[tuple[Any, Any]]:
+    def jobs(self, rows: int, nominal: int) -> Iterator[tuple[BatchJob, list[BatchMark]]]:
         """With each batch's mark: the position after it, the rows so far, and what full batches would have made."""
         reader, size, share = self.reader, self.size, self.share
         while (allowed := self._allowed(share, rows, nominal)) and (at_hand := reader.available()):
@@ -80,19 +93,17 @@ class Cutter:
             if self.light and not self.reading.is_heavy(reader.at_hand):
                 count = max(min(at_hand, _GROUP_ROWS) // size, 1) * size
             cursor, skip = reader.position
-            whole = reader.read(min(count, allowed))
+            whole = reader.take(min(count, allowed))
             after = reader.position
             if self.learn is not None and not reader.available():
                 share = self.learn()
-            done = 0
-            while (count := min(self._allowed(share, rows, nominal), len(whole) - done)) >= (
-                size if self.drop_last else 1
-            ):
-                ends = [*range(size, count, size), count]
-                marks: Any = [
-                    [[cursor, skip + done + end], rows + end, nominal + n * size] for n, end in enumerate(ends, 1)
+            done, least = 0, size if self.drop_last else 1
+            while (count := min(self._allowed(share, rows, nominal), len(whole) - done)) >= least:
+                marks = [
+                    BatchMark([cursor, skip + done + end], rows + end, nominal + n * size)
+                    for n, end in enumerate([*range(size, count, size), count], 1)
                 ]
                 if done + count == len(whole):
-                    marks[-1][0] = after
-                yield (whole.cut(done, done + count), size, self.key, rows), marks
+                    marks[-1] = BatchMark(after, rows + count, marks[-1].nominal)
+                yield BatchJob(whole.cut(done, done + count), size, self.key, rows), marks
                 done, (_, rows, nominal) = done + count, marks[-1]

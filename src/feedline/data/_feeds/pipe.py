@@ -17,7 +17,7 @@ from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.iterable.inline import SharedDraws
-from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
+from feedline.data._feeds.planned import BatchMark, PlannedBatches, start_runner
 from feedline.data._loader.explain import same_for_any_worker_count
 from feedline.data._loader.feed import Description, Feed, Identity
 from feedline.data._loader.passes import Batches, Pass, Position, State
@@ -75,10 +75,10 @@ def _functions_draw(plan: Plan) -> bool:
 
 def _marked(
     batches: Iterator[tuple[Any, list[Any]]], rows: int, size: int, stages: Stages
-) -> Iterator[tuple[Any, Mark]]:
+) -> Iterator[tuple[Any, BatchMark]]:
     while (found := timed(stages, "reading", next, batches, None)) is not None:
         rows += size
-        yield found[0], [found[1], rows]
+        yield found[0], BatchMark(found[1], rows)
 
 
 def _collates_by_user_code(settings: Settings) -> bool:
@@ -106,7 +106,7 @@ class _BatchesOnDemand(PlannedBatches):
         if (coming := self._peek()) is None or isinstance(coming, Exception) or self.rank_sync is not None:
             return super().next()
         (batch, mark), self._coming = coming, None
-        self._at = Position(self._at.batches + 1, mark[1], mark)
+        self._at = Position(self._at.batches + 1, mark.rows, mark)
         return batch, self._at
 
 
@@ -213,13 +213,13 @@ class PipeFeed(Feed):
         starts_over = replays or bool(lent and user.forks)
         context = Context(epoch, pipe_seed, key, pipe_seed, run=runner, seeds=seeds, shares=starts_over or not done)
 
-        def save_mark(mark: Mark) -> State:
+        def save_mark(mark: BatchMark) -> State:
             if plain:
-                return {"cursor": mark}
+                return {"cursor": [mark.position, mark.rows]}
             found = {"firsts": dict(user.firsts or {}), "forks": dict(user.forks), "generators": user.lent()}
-            return {"cursor": mark, "epoch": epoch, **found}
+            return {"cursor": [mark.position, mark.rows], "epoch": epoch, **found}
 
-        position, rows = start = saved.get("cursor", [None, 0])
+        position, rows, _ = start = BatchMark(*saved.get("cursor", ()))
         # A pass whose draws were made batch by batch ends as it began, whatever the workers are now.
         on_demand = replays and (settings.num_workers == 0 or _WHOLE_PASS in (lent or ()))
         if on_demand:

@@ -11,12 +11,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from feedline.core.rank_sync import RankSync
-from feedline.core.stream import Runner, run_inline
+from feedline.core.stream import Cursor, OpaqueWork, Runner, run_inline
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.passes import Batches, Position, State
 from feedline.data._loader.placement import Placement, needed_init_fn
@@ -27,16 +27,21 @@ from feedline.execution.executor import Outcome
 
 _COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to as many as it has delivered.
 
-# The position in the plan after a batch, this rank's rows so far, and for a stream what full batches would have made.
-Mark = list[Any]
-
 log = logging.getLogger("feedline")
+
+
+class BatchMark(NamedTuple):
+    """Where a pass is after a batch. A state holds it as a list."""
+
+    position: Cursor = None  # In the plan, as a `Reader` gives it.
+    rows: int = 0  # Those that this rank has delivered.
+    nominal: int = 0  # For a stream, the rows that there would have been if all those batches were full.
 
 
 @dataclass
 class _PlanWorker:
     setup: WorkerSetup
-    works: Sequence[Callable[[Any], Any]]
+    works: Sequence[OpaqueWork]
 
     def start(self, worker: int, workers: int) -> None:
         self.setup.start(worker, workers)
@@ -55,11 +60,11 @@ class _PlanWorker:
 
 
 def start_runner(
-    dataset: Any,
+    dataset: object,
     settings: Settings,
     placement: Placement,
     worker_seed: int,
-    works: Sequence[Callable[[Any], Any]],
+    works: Sequence[OpaqueWork],
     workers: Workers,
 ) -> Runner:
     """What runs the jobs of a plan. Those of `works` go to the workers, if there are any."""
@@ -78,8 +83,8 @@ class PlannedBatches(Batches):
     settings: Settings
     workers: Workers
     start: Position
-    marked: Iterator[tuple[Any, Mark]]
-    save_mark: Callable[[Mark], State]
+    marked: Iterator[tuple[object, BatchMark]]
+    save_mark: Callable[[BatchMark], State]
     endless: bool
     rank_sync: RankSync | None = None  # Set if the ranks stop together.
     most_rows: int | None = None  # Those of the largest rank, if it is known that this one is to wait for it.
@@ -87,33 +92,33 @@ class PlannedBatches(Batches):
     def __post_init__(self) -> None:
         self.knows_its_end = self.rank_sync is None
         self._at = self.start
-        self._coming: Any = None
+        self._coming: tuple[object, BatchMark] | Exception | None = None
 
-    def _peek(self) -> Any:
+    def _peek(self) -> tuple[object, BatchMark] | Exception | None:
         """The next batch and its mark, an error that waits for its turn, or None at the end."""
         if self._coming is None:
             try:
-                self._coming = next(self.marked, ())
+                self._coming = next(self.marked, None)  # It is a generator, so once it has ended it stays so.
             except Exception as error:
                 self._coming = error
             except BaseException:
                 self._coming = RuntimeError("This pass was interrupted. Load the loader's state, or start a new pass.")
                 self.workers.close()
                 raise
-        return self._coming or None
+        return self._coming
 
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position] | None:
         coming = self._peek()
         if isinstance(coming, Exception):
             self.workers.close()
             raise coming  # Again each time: a stream that has failed goes on only from a state.
-        if not self._all_ranks_have(coming is not None):
+        if not self._all_ranks_have(coming is not None) or coming is None:
             self._leave_rest()
             return None
         (batch, mark), self._coming = coming, None
-        alone = self.most_rows is None or mark[2] >= self.most_rows
+        alone = self.most_rows is None or mark.nominal >= self.most_rows
         last = alone and self.rank_sync is None and self._peek() is None
-        self._at = Position(self._at.batches + 1, mark[1], mark, last)
+        self._at = Position(self._at.batches + 1, mark.rows, mark, last)
         return batch, self._at
 
     def _all_ranks_have(self, has_batch: bool) -> bool:
@@ -129,17 +134,18 @@ class PlannedBatches(Batches):
         left, bound = 0, max(rows, _COUNTED_ROWS)
         if self._peek() is not None and self.endless:
             log.warning("Another rank has run out, so rank %d ends its endless stream.", rank)
-        elif isinstance(self._peek(), tuple):
-            for _, mark in itertools.chain([self._coming], self.marked):
-                if (left := mark[1] - rows) > bound:
+        elif isinstance(coming := self._peek(), tuple):
+            for _, mark in itertools.chain([coming], self.marked):
+                if (left := mark.rows - rows) > bound:
                     break
             count = f"at least {left}" if left > bound else left
             log.warning("Another rank has run out, so rank %d leaves out %s rows.", rank, count)
         self.feed.resources.left_over = left
 
-    def change_next(self, change: Callable[[Any], Any]) -> None:
-        if isinstance(self._coming, tuple) and self._coming:
-            self._coming = change(self._coming[0]), self._coming[1]
+    def change_next(self, change: Callable[[object], object]) -> None:
+        if isinstance(self._coming, tuple):
+            batch, mark = self._coming
+            self._coming = change(batch), mark
 
     def save(self, position: Position) -> State:
         return {"order": self.save_mark(position.cursor)}

@@ -12,28 +12,28 @@ import os
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from feedline.core.batch import Indices
-from feedline.core.stream import Chunks, Context, Cursor, Demand, Runner, run_inline
+from feedline.core.stream import Chunks, Context, Cursor, Demand, Job, Note, Result, Runner, run_inline
 from feedline.core.torch_private import WorkerInfo
+from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets._stream.layouts import Layouts
 from feedline.datasets._stream.passes import PassStart, keeps_state, shares_state
 from feedline.streams.dealing import Deal
-from feedline.streams.plan import Abreast, Plan, Step
+from feedline.streams.plan import Abreast, Plan, SameRows
 
 _SENT_ROWS = 64
 
 
-class InOneProcess:
+class InOneProcess(Generic[Job, Result]):
     """A work that tells in which process it ran, since a worker that is replaced has lost the state."""
 
-    def __init__(self, work: Callable[[Any], Any]) -> None:
+    def __init__(self, work: Callable[[Job], Result]) -> None:
         self.work, self.stage = work, getattr(work, "stage", "reading")
 
-    def __call__(self, job: Any) -> tuple[int, Any]:
+    def __call__(self, job: Job) -> tuple[int, Result]:
         return os.getpid(), self.work(job)
 
 
@@ -41,12 +41,14 @@ class InOneProcess:
 class StatefulRunner:
     """Sends the jobs of `works` to the first worker, and any others to all."""
 
-    works: list[InOneProcess]
+    works: list[InOneProcess[Any, Any]]
     on_first: Runner
     on_all: Runner
     _process: int | None = None
 
-    def __call__(self, work: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    def __call__(
+        self, work: Callable[[Job], Result], jobs: Iterator[tuple[Job, Note]]
+    ) -> Iterator[tuple[Result, Note]]:
         watched = next((each for each in self.works if each.work is work), None)
         if watched is None:
             yield from self.on_all(work, jobs)
@@ -61,12 +63,12 @@ class StatefulRunner:
             yield value, note
 
 
-def _entangled(plan: Plan) -> bool:
+def _entangled(plan: Plan[TableChunk]) -> bool:
     """Whether it has state that cannot be dealt with step by step: that of a generator, or one that steps share."""
     return shares_state(plan) or any(step.keeps_state and not step.work for step in plan.walk())
 
 
-def entangled_part(plan: Plan) -> Plan | None:
+def entangled_part(plan: Plan[TableChunk]) -> Plan[TableChunk] | None:
     """The start of the plan, up to its last step with state, if all that has to run in one place."""
     if not _entangled(plan):
         return None
@@ -86,7 +88,7 @@ class _Request(NamedTuple):
 
 
 class _Reply(NamedTuple):
-    chunks: list[tuple[Any, Cursor]]  # Empty at the end.
+    chunks: list[tuple[TableChunk, Cursor]]  # Empty at the end.
     totals: list[int]
     shifted: list[str]
     remainders: list[int]
@@ -107,7 +109,7 @@ class EntangledReader:
             self._open(request)
         if self._failure is not None:
             raise self._failure
-        chunks, rows = list[tuple[Any, Cursor]](), 0
+        chunks, rows = list[tuple[TableChunk, Cursor]](), 0
         try:
             while rows < _SENT_ROWS and (following := next(self._chunks, None)) is not None:
                 chunks.append(following)
@@ -131,23 +133,16 @@ class EntangledReader:
 
 
 @dataclass(frozen=True, eq=False)
-class _Elsewhere(Step):
+class _Elsewhere(SameRows[TableChunk]):
     """Its input, read by a worker. It does not count as a step, since later steps draw by their number."""
 
     reader: EntangledReader
     start: PassStart
 
-    def walk(self) -> Iterator[Plan]:
+    def walk(self) -> Iterator[Plan[TableChunk]]:
         return self.upstream.walk()
 
-    @property
-    def strided(self) -> bool:
-        return self.upstream.strided
-
-    def counts(self, context: Context) -> Indices | None:
-        return self.upstream.counts(context)
-
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
+    def open(self, context: Context, cursor: Cursor) -> Chunks[TableChunk]:
         portable = dataclasses.replace(context, run=run_inline, reads_away=False, demand=None, totals=[], worker=None)
         request = _Request(uuid.uuid4().hex, self.start, portable, cursor)
         deals = [step for step in self.walk() if isinstance(step, Deal)]
@@ -162,7 +157,9 @@ class _Elsewhere(Step):
             yield from reply.chunks
 
 
-def read_elsewhere(plan: Plan, part: Plan, reader: EntangledReader, start: PassStart) -> Plan:
+def read_elsewhere(
+    plan: Plan[TableChunk], part: Plan[TableChunk], reader: EntangledReader, start: PassStart
+) -> Plan[TableChunk]:
     if plan is part:
         return _Elsewhere(part, reader, start)
     return plan.with_inputs(lambda upstream: read_elsewhere(upstream, part, reader, start))

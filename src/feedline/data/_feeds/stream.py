@@ -7,21 +7,21 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from feedline.core import timing
 from feedline.core.batch import Batch
+from feedline.core.collate import collates_as_stock
 from feedline.core.destination import Destination
 from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
-from feedline.core.stream import Context, Demand, Reader, Runner, run_inline
+from feedline.core.stream import Context, Demand, Offset, OpaqueWork, Reader, Runner, run_inline
 from feedline.core.torch_private import WorkerInfo
 from feedline.core.user_code import generators
 from feedline.core.user_code.held_generators import HeldState
-from feedline.data._feeds.cutting import Cutter, Share
-from feedline.data._feeds.planned import Mark, PlannedBatches, start_runner
+from feedline.data._feeds.cutting import BatchJob, Cutter, Share
+from feedline.data._feeds.planned import BatchMark, PlannedBatches, start_runner
 from feedline.data._feeds.stateful_steps import (
     EntangledReader,
     InOneProcess,
@@ -37,8 +37,10 @@ from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers, collate_batch
 from feedline.datasets._formats.source import TRANSFORM
 from feedline.datasets._iterable_base import Reached
+from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets._stream.layouts import FIRST
 from feedline.datasets._stream.passes import PassStart, has_generator, shares_rows, shares_state
+from feedline.datasets._stream.reading import Reading
 from feedline.datasets.iterable import IterableDataset
 from feedline.execution.dispatch import Dispatcher
 from feedline.streams.dealing import Deal
@@ -46,37 +48,42 @@ from feedline.streams.draws import user_seeds
 from feedline.streams.plan import Local, Plan
 from feedline.streams.shards import CountedShards
 
+_Groups = Iterator[tuple[list[object], list[BatchMark]]]  # Some batches at a time, and the mark of each.
+
 
 @dataclass
 class _Finisher:
     """From rows to the batches that are delivered."""
 
-    reading: Any
-    collate_fn: Callable[[Any], Any]
+    reading: Reading
+    collate_fn: Callable[..., object]
     batched: bool
     seeds: bool
     destination: Destination | None
+    by_columns: bool  # False if the user has changed torch's table of collators, whose entries take rows.
 
     stage = "making batches"
 
-    def _collate(self, batch: Batch) -> Any:
-        return collate_batch(self.collate_fn, batch) if self.batched else self.collate_fn(batch.rows()[0])
+    def _collate(self, batch: Batch) -> object:
+        if not self.batched:
+            return self.collate_fn(batch.rows()[0])
+        return collate_batch(self.collate_fn, batch) if self.by_columns else self.collate_fn(batch.rows())
 
-    def _batches(self, piece: Any, size: int, key: int, first: int) -> list[Any]:
-        whole = self.reading.batch(piece, RandomKey(key, range(first, first + len(piece))), self.destination)
-        if len(piece) <= size:
+    def _batches(self, job: BatchJob) -> list[object]:
+        chunk, size, key, first = job
+        whole = self.reading.batch(chunk, RandomKey(key, range(first, first + len(chunk))), self.destination)
+        if len(chunk) <= size:
             return [self._collate(whole)]
-        return [self._collate(whole.cut(start, start + size)) for start in range(0, len(piece), size)]
+        return [self._collate(whole.cut(start, start + size)) for start in range(0, len(chunk), size)]
 
-    def __call__(self, job: tuple[Any, int, int, int]) -> list[Any]:
-        *_, key, first = job
-        return generators.call_seeded(key if self.seeds else None, first, self._batches, *job)
+    def __call__(self, job: BatchJob) -> list[object]:
+        return generators.call_seeded(job.key if self.seeds else None, job.first_row, self._batches, job)
 
 
 class _StreamOrder:
     """What the pass saves: what it began with, where the stream is, and how it was cut among the ranks."""
 
-    def __init__(self, start: PassStart, world: int, mark: Mark) -> None:
+    def __init__(self, start: PassStart, world: int, mark: BatchMark) -> None:
         self.start, self.world, self.first_mark = start, world, mark
         self.share: Share | None = None  # Set if this pass may hold rows back.
         self.held = False  # Whether each rank had exactly one row left at the start.
@@ -86,36 +93,36 @@ class _StreamOrder:
     def resumed(cls, saved: State, stream: IterableDataset, key: int) -> _StreamOrder:
         """`key` is this rank's, since the state may be another's."""
         if "start" in saved:
-            start, has_own_keys = PassStart.from_json(saved["start"]), saved["has_own_keys"]
+            start, has_own_keys = PassStart(**saved["start"]), saved["has_own_keys"]
         else:
             own_key, common = saved["keys"] or (key, key)
             start = PassStart.of_first_release(stream.epoch, own_key, common, saved["cuts"], bool(stream.ranks))
             has_own_keys = saved["keys"] is not None
-        world, mark = stream.ranks[1] if stream.ranks else 1, saved["cursor"]
+        world, mark = stream.ranks[1] if stream.ranks else 1, BatchMark(*saved["cursor"])
         if not has_own_keys:
             start = dataclasses.replace(start, key=key)
         if saved["world"] != world:
-            start = dataclasses.replace(start, cuts=[*start.cuts, [saved["world"], mark[2], int(saved["held"])]])
-            mark = [None, 0, 0]
+            start = dataclasses.replace(start, cuts=[*start.cuts, [saved["world"], mark.nominal, int(saved["held"])]])
+            mark = BatchMark()
         order = cls(start, world, mark)
         order.held, order.has_own_keys = saved["held"] and saved["world"] == world, has_own_keys
         return order
 
-    def save(self, mark: Mark) -> State:
-        held = self.held if mark is self.first_mark else self.share is not None and self.share.holds_back(mark[2])
+    def save(self, mark: BatchMark) -> State:
+        held = self.held if mark is self.first_mark else self.share is not None and self.share.holds_back(mark.nominal)
         state = {"start": self.start.to_json(), "has_own_keys": self.has_own_keys}
-        return state | {"world": self.world, "held": held, "cursor": mark}
+        return state | {"world": self.world, "held": held, "cursor": list(mark)}
 
 
 def _finished(
-    jobs: Iterator[tuple[Any, Any]], finisher: _Finisher, run: Any, pool: Any, reading: Any
-) -> Iterator[tuple[Any, Any]]:
+    jobs: Iterator[tuple[BatchJob, list[BatchMark]]], finisher: _Finisher, run: Runner, pool: buffers.BufferPool | None
+) -> _Groups:
     """Some batches with their marks. Work that is light stays here, since sending it would cost more."""
     first = next(jobs, None)
     if first is None:
         return
     jobs = itertools.chain([first], jobs)
-    if run is not run_inline and (finisher.seeds or reading.is_heavy(first[0][0])):
+    if run is not run_inline and (finisher.seeds or finisher.reading.is_heavy(first[0].chunk)):
         yield from run(finisher, jobs)
         return
     for job, marks in jobs:
@@ -127,12 +134,12 @@ def _finished(
         yield batches, marks
 
 
-def _one_by_one(groups: Iterator[tuple[Any, Any]], stages: timing.Stages) -> Iterator[tuple[Any, Any]]:
+def _one_by_one(groups: _Groups, stages: timing.Stages) -> Iterator[tuple[object, BatchMark]]:
     while (group := timing.timed(stages, "reading", next, groups, None)) is not None:
         yield from zip(*group, strict=True)
 
 
-def _equal_steps(stream: Any, settings: Settings) -> str:
+def _equal_steps(stream: IterableDataset, settings: Settings) -> str:
     if settings.stop_together:
         return "yes: all stop with the first, and left_over counts the rest"
     if stream.ranks is None:
@@ -155,7 +162,7 @@ def _equal_steps(stream: Any, settings: Settings) -> str:
 def _reached(delivered: Delivered, first: Reached) -> Reached:
     """What the stream's own `state_dict` gives: the place after the last batch that the caller has received."""
     mark = delivered.position.cursor
-    return first if mark is None else first._replace(position=mark[0], rows=mark[1])
+    return first if mark is None else first._replace(position=mark.position, rows=mark.rows)
 
 
 class StreamFeed(Feed):
@@ -192,20 +199,20 @@ class StreamFeed(Feed):
         if run.saved is not None:
             return _StreamOrder.resumed(run.saved["order"], stream, key)
         if own is None:
-            return _StreamOrder(self._new_start(settings, key), world, [None, 0, 0])
-        order = _StreamOrder(own.start, world, [own.position, own.rows, own.rows])
+            return _StreamOrder(self._new_start(settings, key), world, BatchMark())
+        order = _StreamOrder(own.start, world, BatchMark(own.position, own.rows, own.rows))
         order.has_own_keys = True
         return order
 
     def _start_work(
         self, settings: Settings, start: PassStart, finisher: _Finisher, worker_seed: int, workers: Workers
-    ) -> tuple[Plan, Runner]:
+    ) -> tuple[Plan[TableChunk], Runner]:
         """The plan of the pass, and what runs its jobs."""
         stream, placement = self.dataset, self._placement(settings)
         plan, in_processes = start.plan(stream.layouts), placement.place == "processes"
-        steps = [step for step in stream.plan.walk() if step.work and placement.place != "threads"]
-        works: list[Any] = [step.work for step in steps if not step.keeps_state]
-        stateful = [InOneProcess(step.work) for step in steps if step.keeps_state]
+        steps = [step for step in stream.plan.walk() if placement.place != "threads"]
+        works: list[OpaqueWork] = [step.work for step in steps if step.work and not step.keeps_state]
+        stateful = [InOneProcess(step.work) for step in steps if step.work and step.keeps_state]
         if in_processes and (part := entangled_part(plan)) is not None:
             reader = EntangledReader(stream.layouts)
             plan, stateful = read_elsewhere(plan, part, reader, start), [InOneProcess(reader)]
@@ -229,8 +236,9 @@ class StreamFeed(Feed):
             bound=(settings.batch_size or 1) if follows_loop else None, singly=is_here and shares_state(stream.plan)
         )
         worker = WorkerInfo(id=0, num_workers=1, seed=worker_seed, dataset=stream) if settings.num_workers else None
-        return start.context(
-            demand, run=run_inline if is_here else runner, reads_away=settings.executor == "ray", worker=worker
+        context = start.context(demand, worker)
+        return dataclasses.replace(
+            context, run=run_inline if is_here else runner, reads_away=settings.executor == "ray"
         )
 
     def open(self, settings: Settings, run: Pass, workers: Workers) -> Batches:
@@ -239,8 +247,9 @@ class StreamFeed(Feed):
         order, (rank, world) = self._order(settings, run), stream.ranks or (0, 1)
         user_code = reading.user_code or (settings.batched and has_own_collate_fn(settings))
         seeds = user_code and self._placement(settings).place != "threads"
-        there = self.resources.planning_for(settings).destination
-        finisher = _Finisher(reading, settings.collate_fn, settings.batched, seeds, there and Destination(there.device))
+        there, by_columns = self.resources.planning_for(settings).destination, collates_as_stock()
+        destination = Destination(there.device) if there and by_columns else None
+        finisher = _Finisher(reading, settings.collate_fn, settings.batched, seeds, destination, by_columns)
         plan, runner = self._start_work(settings, order.start, finisher, worker_seed, workers)
         context = self._context(settings, order.start, runner, worker_seed)
         size, share = settings.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
@@ -249,14 +258,13 @@ class StreamFeed(Feed):
         order.held = order.held and share is not None and share.holds_back(nominal)
         is_from_stream = order.has_own_keys and run.saved is None
         if share and plan.elastic and not is_from_stream and (due := min(nominal, share.own - order.held)) != rows:
-            position, rows = [position[0], position[1] + due - rows], due  # It is another rank's state.
-            if position[1] < 0:
-                position = [None, rows]
-        order.first_mark = [position, rows, nominal]
+            cursor, skip = Offset(*position)  # The state is another rank's, which had delivered more or fewer rows.
+            position, rows = [cursor, skip + due - rows] if skip + due >= rows else [None, due], due
+        order.first_mark = BatchMark(position, rows, nominal)
         learn = functools.partial(Share.of_stride, context.totals, rank, world) if plan.strided and not share else None
         reader = Reader(plan, context, position)
         cutter = Cutter(reader, reading, size, settings.drop_last, order.start.key, share, not user_code, learn)
-        groups = _finished(cutter.jobs(rows, nominal), finisher, runner, self.resources.pool, reading)
+        groups = _finished(cutter.jobs(rows, nominal), finisher, runner, self.resources.pool)
         first = Reached(stream.epoch, stream.reshuffles, order.start, position, rows)
         stream.follow(functools.partial(_reached, run.delivered, first))
         return PlannedBatches(
@@ -276,7 +284,7 @@ class StreamFeed(Feed):
 
     def identity_for(self, settings: Settings, state: State) -> Identity:
         elastic = self.dataset.layouts.numbered(state.get("layout", FIRST)).elastic and self.dataset.ranks is not None
-        return Identity(self.dataset.identity(), None, None if elastic else list(self.ranks(settings)))
+        return Identity(self.dataset.identity, None, None if elastic else list(self.ranks(settings)))
 
     def save(self, settings: Settings) -> State:
         return {"entropy": self.dataset.shuffle_seeds, "layout": self.dataset.layout}

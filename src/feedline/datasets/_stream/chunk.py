@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,7 @@ from feedline.datasets.features import Features, List, Objects, decoding, storag
 from feedline.storage.types import one_array
 
 _OBJECTS = Objects()
+Cells: TypeAlias = list[object] | pa.ChunkedArray
 
 
 class _Gap(enum.Enum):
@@ -34,28 +35,30 @@ class _Gap(enum.Enum):
 ABSENT = _Gap.ABSENT  # In a column of objects, the cell of a row that has no such key. In a batch it becomes None.
 
 
-class _Cells:
+class _CellsView:
     """What `TableSource` needs of a column."""
 
     __slots__ = ("data",)
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Cells) -> None:
         self.data = data
 
-    def take(self, rows: Any) -> list[Any]:
+    def take(self, rows: range) -> list[list[object] | pa.Array]:
         part = self.data[rows.start : rows.stop]
-        if type(part) is list:
+        if isinstance(part, list):
             return [part]
-        return [chunk for chunk in part.chunks if len(chunk)] or [pa.nulls(0, part.type)]
+        return [array for array in part.chunks if len(array)] or [pa.nulls(0, part.type)]
 
 
-def _from_stream(data: Any, objects: dict[str, list[Any]], features: dict[str, Any], length: int) -> TableChunk:
+def _from_stream(
+    data: pa.Buffer, objects: dict[str, list[object]], features: dict[str, Any], length: int
+) -> TableChunk:
     table = pa.ipc.open_stream(data).read_all()
     return TableChunk({name: objects[name] if name in objects else table[name] for name in features}, features, length)
 
 
 class TableChunk:
-    def __init__(self, columns: dict[str, Any], features: Mapping[str, Any], length: int) -> None:
+    def __init__(self, columns: dict[str, Cells], features: Mapping[str, Any], length: int) -> None:
         self.columns, self.features, self.length = columns, features, length
 
     @classmethod
@@ -63,11 +66,11 @@ class TableChunk:
         return cls(dict(zip(table.column_names, table.columns, strict=True)), features, len(table))
 
     @classmethod
-    def of_objects(cls, columns: Mapping[str, Sequence[Any]], length: int) -> TableChunk:
+    def of_objects(cls, columns: Mapping[str, Sequence[object]], length: int) -> TableChunk:
         return cls({name: list(cells) for name, cells in columns.items()}, dict.fromkeys(columns, _OBJECTS), length)
 
     @classmethod
-    def of_rows(cls, rows: Sequence[Mapping[str, Any]]) -> TableChunk:
+    def of_rows(cls, rows: Sequence[Mapping[str, object]]) -> TableChunk:
         names = dict.fromkeys(itertools.chain.from_iterable(rows))
         return cls.of_objects({name: [row.get(name, ABSENT) for row in rows] for name in names}, len(rows))
 
@@ -78,32 +81,28 @@ class TableChunk:
     def __len__(self) -> int:
         return self.length
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A slice of Arrow data would pickle all that it was cut from."""
-        objects = {name: cells for name, cells in self.columns.items() if type(cells) is list}
+        objects = {name: cells for name, cells in self.columns.items() if isinstance(cells, list)}
         table = pa.table({name: cells for name, cells in self.columns.items() if name not in objects})
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        return _from_stream, (
-            sink.getvalue(),
-            objects,
-            {name: self.features[name] for name in self.columns},
-            self.length,
-        )
+        features = {name: self.features[name] for name in self.columns}
+        return _from_stream, (sink.getvalue(), objects, features, self.length)
 
     @functools.cached_property
-    def views(self) -> dict[str, _Cells]:
-        return {name: _Cells(cells) for name, cells in self.columns.items()}
+    def views(self) -> dict[str, _CellsView]:
+        return {name: _CellsView(cells) for name, cells in self.columns.items()}
 
     @property
     def has_objects(self) -> bool:
-        return any(type(cells) is list for cells in self.columns.values())
+        return any(isinstance(cells, list) for cells in self.columns.values())
 
     @functools.cached_property
     def uneven(self) -> list[str]:
         """The columns that some rows lack."""
-        lists = ((name, cells) for name, cells in self.columns.items() if type(cells) is list)
+        lists = ((name, cells) for name, cells in self.columns.items() if isinstance(cells, list))
         return [name for name, cells in lists if any(map(operator.is_, cells, itertools.repeat(ABSENT)))]
 
     def runs(self) -> Iterator[TableChunk]:
@@ -125,23 +124,20 @@ class TableChunk:
     def with_columns(self, names: Iterable[str]) -> TableChunk:
         """Every row has these columns, and has them first. Those that it lacked are None."""
         missing = {name: [None] * self.length for name in names if name not in self.columns}
-        piece = self.filled().updated(TableChunk.of_objects(missing, self.length))
-        return piece.only({**dict.fromkeys(names), **piece.columns})
+        chunk = self.filled().updated(TableChunk.of_objects(missing, self.length))
+        return chunk.only({**dict.fromkeys(names), **chunk.columns})
 
     def source(self, format: Format, planning: Planning | None = None) -> TableSource:
-        """A piece has all that this needs of a table."""
+        """A chunk has all that this needs of a table."""
         return TableSource(self.filled(), format, planning)  # type: ignore[arg-type]
 
-    def check(self, names: Any) -> list[str]:
+    def check(self, names: Iterable[str]) -> list[str]:
         return checked(names, self.columns)
 
-    def only(self, names: Any) -> TableChunk:
-        listed = self.check(names)
-        return TableChunk(
-            {name: self.columns[name] for name in listed}, {name: self.features[name] for name in listed}, self.length
-        )
+    def only(self, names: Iterable[str]) -> TableChunk:
+        return self._named({name: name for name in self.check(names)})
 
-    def without(self, names: Any) -> TableChunk:
+    def without(self, names: Iterable[str]) -> TableChunk:
         removed = self.check(names)
         return self.only([name for name in self.columns if name not in removed])
 
@@ -150,18 +146,15 @@ class TableChunk:
         names = {mapping.get(name, name): name for name in self.columns}
         if len(names) < len(self.columns):
             raise ValueError(f"Renaming {dict(mapping)} would give two of the columns {list(self.columns)} one name.")
-        return TableChunk(
-            {new: self.columns[old] for new, old in names.items()},
-            {new: self.features[old] for new, old in names.items()},
-            self.length,
-        )
+        return self._named(names)
+
+    def _named(self, old_names: Mapping[str, str]) -> TableChunk:
+        columns = {new: self.columns[old] for new, old in old_names.items()}
+        return TableChunk(columns, {new: self.features[old] for new, old in old_names.items()}, self.length)
 
     def updated(self, other: TableChunk) -> TableChunk:
-        return TableChunk(
-            self.columns | other.columns,
-            {**self.features, **other.features},
-            other.length if other.columns else self.length,
-        )
+        length = other.length if other.columns else self.length
+        return TableChunk(self.columns | other.columns, {**self.features, **other.features}, length)
 
     def cast(self, features: Mapping[str, Any]) -> TableChunk:
         """These columns as Arrow, under these features."""
@@ -177,15 +170,19 @@ class TableChunk:
 
     def block(self) -> Block:
         """All as Arrow."""
-        known = {name: self.features[name] for name, cells in self.columns.items() if type(cells) is not list}
+        known = {name: self.features[name] for name, cells in self.columns.items() if not isinstance(cells, list)}
         return encode_columns(self.filled().columns, known, origin="the stream")
 
     def arrow(self, rows: range) -> pa.Table:
         return self.cut(rows.start, rows.stop).block().table
 
-    def objects(self, name: str) -> list[Any]:
+    def stored(self, name: str) -> pa.ChunkedArray:
+        """A column that is known to be Arrow."""
+        return self.columns[name]
+
+    def objects(self, name: str) -> list[object]:
         cells = self.columns.get(name, [ABSENT] * self.length)
-        if type(cells) is list:
+        if isinstance(cells, list):
             return cells
         return Formatter().column(self.views[name].take(range(self.length)), self.features[name], name).rows()
 
@@ -198,47 +195,44 @@ class TableChunk:
 
     @functools.cached_property
     def _gatherers(self) -> dict[str, Gatherer]:
-        return {name: Gatherer(cells) for name, cells in self.columns.items() if type(cells) is not list}
+        return {name: Gatherer(cells) for name, cells in self.columns.items() if not isinstance(cells, list)}
 
     def pick(self, indices: Indices) -> TableChunk:
         if len(indices) == 0:
             return self.cut(0, 0)
         columns = {
             name: list(map(cells.__getitem__, indices.tolist()))
-            if type(cells) is list
+            if isinstance(cells, list)
             else pa.chunked_array(self._gatherers[name].take(indices))
             for name, cells in self.columns.items()
         }
         return TableChunk(columns, self.features, len(indices))
 
     @classmethod
-    def join(cls, pieces: Sequence[TableChunk]) -> TableChunk:
+    def join(cls, chunks: Sequence[TableChunk]) -> TableChunk:
         """An Arrow column that some lack is None there."""
-        if len(pieces) == 1:
-            return pieces[0]
-        first, length = pieces[0], sum(map(len, pieces))
-        if all(piece.features is first.features for piece in pieces) and not first.has_objects:
-            chunks = {
-                name: [chunk for piece in pieces for chunk in piece.columns[name].chunks] for name in first.columns
+        if len(chunks) == 1:
+            return chunks[0]
+        first, length = chunks[0], sum(map(len, chunks))
+        if all(chunk.features is first.features for chunk in chunks) and not first.has_objects:
+            arrays = {
+                name: [array for chunk in chunks for array in chunk.stored(name).chunks] for name in first.columns
             }
-            return cls(
-                {n: pa.chunked_array(chunks[n], cells.type) for n, cells in first.columns.items()},
-                first.features,
-                length,
-            )
-        columns, features = dict[str, Any](), {}
-        for name in dict.fromkeys(itertools.chain.from_iterable(piece.columns for piece in pieces)):
-            kinds = [piece.features[name] for piece in pieces if name in piece.columns]
+            joined = {name: pa.chunked_array(arrays[name], first.stored(name).type) for name in first.columns}
+            return cls(joined, first.features, length)
+        columns, features = dict[str, Cells](), {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(chunk.columns for chunk in chunks)):
+            kinds = [chunk.features[name] for chunk in chunks if name in chunk.columns]
             if any(type(kind) is Objects for kind in kinds):
-                columns[name] = [cell for piece in pieces for cell in piece.objects(name)]
+                columns[name] = [cell for chunk in chunks for cell in chunk.objects(name)]
                 features[name] = _OBJECTS
                 continue
             alike = all(kind is kinds[0] or kind == kinds[0] for kind in kinds)
             features[name] = kinds[0] if alike else common_features([Features({name: kind}) for kind in kinds])[name]
             kind = storage_type(features[name])
             parts = [
-                piece.columns[name].cast(kind).chunks if name in piece.columns else [pa.nulls(piece.length, kind)]
-                for piece in pieces
+                chunk.stored(name).cast(kind).chunks if name in chunk.columns else [pa.nulls(chunk.length, kind)]
+                for chunk in chunks
             ]
             columns[name] = pa.chunked_array(itertools.chain(*parts), kind)
         return cls(columns, features, length)
@@ -246,9 +240,9 @@ class TableChunk:
     def nested(self, size: int) -> TableChunk:
         """Each `size` rows as one row of lists."""
         offsets = np.append(np.arange(0, self.length, size), self.length)
-        columns, features = dict[str, Any](), dict[str, Any]()
+        columns, features = dict[str, Cells](), dict[str, Any]()
         for name, cells in self.filled().columns.items():
-            if type(cells) is list:
+            if isinstance(cells, list):
                 columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]
                 features[name] = _OBJECTS
             else:
@@ -257,10 +251,10 @@ class TableChunk:
         return TableChunk(columns, features, len(offsets) - 1)
 
 
-def beside(pieces: Sequence[TableChunk | None]) -> TableChunk:
+def beside(chunks: Sequence[TableChunk | None]) -> TableChunk:
     """Side by side. A stream that has ended gives None."""
-    present = [piece for piece in pieces if piece is not None]
-    names = [name for piece in present for name in piece.columns]
-    if len(set(names)) < len(names) or len(present) < len(pieces) or len(set(map(len, present))) > 1:
+    present = [chunk for chunk in chunks if chunk is not None]
+    names = [name for chunk in present for name in chunk.columns]
+    if len(set(names)) < len(names) or len(present) < len(chunks) or len(set(map(len, present))) > 1:
         raise ValueError(f"Side by side, streams need different columns and equal lengths. The columns are {names}.")
     return functools.reduce(TableChunk.updated, present)

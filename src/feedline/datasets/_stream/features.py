@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from feedline.datasets._stream.chunk import TableChunk, beside
-from feedline.datasets._stream.steps import Map, Pack
+from feedline.datasets._stream.packing import Pack
+from feedline.datasets._stream.steps import Map
 from feedline.datasets.features import Features
 from feedline.streams.applying import Apply
 from feedline.streams.joins import Zip
@@ -20,8 +21,8 @@ class Cast:
 
     features: Features
 
-    def __call__(self, piece: TableChunk) -> TableChunk:
-        return (piece.with_columns(self.features) if piece.has_objects else piece).cast(self.features)
+    def __call__(self, chunk: TableChunk) -> TableChunk:
+        return (chunk.with_columns(self.features) if chunk.has_objects else chunk).cast(self.features)
 
 
 def _after_map(call_features: Features, removed: set[str], before: TableChunk | None) -> TableChunk:
@@ -29,7 +30,7 @@ def _after_map(call_features: Features, removed: set[str], before: TableChunk | 
     return TableChunk.empty(Features({**call_features, **kept, **call_features}))
 
 
-def blank_of(plan: Plan) -> TableChunk | None:
+def blank_of(plan: Plan[TableChunk]) -> TableChunk | None:
     """No rows, but the columns. None if only user code can tell what they are."""
     if isinstance(plan, Source):
         return plan.shards.blank()
@@ -50,7 +51,7 @@ def blank_of(plan: Plan) -> TableChunk | None:
         raise
 
 
-def _after(plan: Plan, blanks: list[TableChunk]) -> TableChunk:
+def _after(plan: Plan[TableChunk], blanks: list[TableChunk]) -> TableChunk:
     if isinstance(plan, Zip):
         return beside(blanks)
     if isinstance(plan, Change):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyarrow import compute as pc
 
 from feedline.core.batch import Indices
@@ -33,13 +34,14 @@ from feedline.streams.source import Source
 _ADVICE = " A stream takes its types from its first rows. To choose them, pass features=."
 _PROBED_BYTES = 256 << 20  # Of local files together, that go into a stream's identity.
 _FOOTERS = 64  # Kept in memory.
-Tables = Iterator[tuple[pa.Table, Any]]  # Each with its reader's name for it.
+Tables = Iterator[tuple[pa.Table, Cursor]]  # Each with its reader's name for it.
 
 
-class _Files(Shards):
+class _Files(Shards[TableChunk]):
     def __init__(self, builder: str, files: Sequence[DataFile], reader: Any, features: Features | None) -> None:
         self.builder, self.files, self.reader, self.declared = builder, files, reader, features
         self.threads = threads_for(files)
+        self._footers: dict[int, tuple[pq.FileMetaData, Indices]] = {}  # Only Parquet has any.
 
     def __len__(self) -> int:
         return len(self.files)
@@ -54,14 +56,8 @@ class _Files(Shards):
 
     def identity(self) -> StepIdentity:
         """An option counts only if it is set, so that a reader can gain options without refusing saved states."""
-        options = {
-            option.name: value
-            for option in dataclasses.fields(self.reader)
-            if option.init
-            and (
-                type(value := getattr(self.reader, option.name)) is not type(option.default) or value != option.default
-            )
-        }
+        given = ((field, getattr(self.reader, field.name)) for field in dataclasses.fields(self.reader) if field.init)
+        options = {field.name: v for field, v in given if type(v) is not type(field.default) or v != field.default}
         return StepIdentity("files", builder=self.builder, options=options, files=self._tags)
 
     def _first_features(self) -> Features:
@@ -78,7 +74,7 @@ class _Files(Shards):
     def _schema(self) -> pa.Schema:
         return pa.schema(self.features.type)
 
-    def _piece(self, table: pa.Table, file: DataFile, first_row: int) -> TableChunk:
+    def _chunk(self, table: pa.Table, file: DataFile, first_row: int) -> TableChunk:
         features = self.features
         if self.declared is not None:
             return TableChunk.of(Block.of(table, str(file), first_row).conform(features), features)
@@ -94,19 +90,15 @@ class _Files(Shards):
         return TableChunk.of(block.conform(features, _ADVICE), features)
 
 
-class ParquetShards(_Files, CountedShards):
+class ParquetShards(_Files, CountedShards[TableChunk]):
     """A block is a row group."""
 
     reader: ParquetReader
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._footers: dict[int, Any] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_footers": {}}
 
-    def _footer(self, shard: int) -> tuple[Any, Indices]:
+    def _footer(self, shard: int) -> tuple[pq.FileMetaData, Indices]:
         """With the rows and bytes of each row group."""
         found = self._footers.get(shard)
         if found is None:
@@ -126,14 +118,14 @@ class ParquetShards(_Files, CountedShards):
 
     def read(self, span: Span) -> TableChunk:
         file, (footer, sizes) = self.files[span.shard], self._footer(span.shard)
-        return self._piece(self.reader.group(file, footer, span.first), file, int(sizes[: span.first, 0].sum()))
+        return self._chunk(self.reader.group(file, footer, span.first), file, int(sizes[: span.first, 0].sum()))
 
 
 def _with_rows(tables: Tables) -> Tables:
     return ((table, start) for table, start in tables if len(table))
 
 
-class FileShards(_Files, SequentialShards):
+class FileShards(_Files, SequentialShards[TableChunk]):
     """A cursor is the rows before a block, and the reader's name for it."""
 
     _learnt: tuple[Any, Features] | None = None  # The reader that each file gets a copy of, and the features.
@@ -159,7 +151,7 @@ class FileShards(_Files, SequentialShards):
         assert self._learnt is not None
         return self._learnt[1]
 
-    def _tables(self, shard: int, token: Any) -> Tables:
+    def _tables(self, shard: int, token: Cursor) -> Tables:
         if self._learnt is None and self.declared is None:
             begun = self._learn()
             if begun is not None and begun[0] == shard and token is None:
@@ -167,26 +159,28 @@ class FileShards(_Files, SequentialShards):
         reader = self.reader if self._learnt is None else self._learnt[0]
         return copy.copy(reader).resume(self.files[shard], token)
 
-    def _pieces(self, tables: Tables, file: DataFile, rows: int) -> Chunks:
+    def _chunks(self, tables: Tables, file: DataFile, rows: int) -> Chunks[TableChunk]:
         for table, start in _with_rows(tables):
-            yield self._piece(table, file, rows), [rows, start]
+            yield self._chunk(table, file, rows), [rows, start]
             rows += len(table)
 
-    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
+    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks[TableChunk]:
         file, (rows, token) = self.files[shard], cursor or (0, None)
         if isinstance(self.reader, CsvReader):
             token = rows or None  # Saved states may name the block by its number, but all have the rows before it.
-        chunks = self._pieces(self._tables(shard, token), file, rows)
+        chunks = self._chunks(self._tables(shard, token), file, rows)
         return chunks if file.is_small else read_ahead(chunks)
 
 
-def file_shards(builder: str, files: Sequence[DataFile], options: dict[str, Any], features: Features | None) -> Shards:
+def file_shards(
+    builder: str, files: Sequence[DataFile], options: dict[str, object], features: Features | None
+) -> Shards[TableChunk]:
     reader = make_reader(builder, options, features)
     counted = builder == "parquet" and reader.filters is None and all(file.seeks for file in files)
     return (ParquetShards if counted else FileShards)(builder, files, reader, features)
 
 
-def narrowed(plan: Plan, keep: Callable[[list[str]], list[str]]) -> Plan:
+def narrowed(plan: Plan[TableChunk], keep: Callable[[list[str]], list[str]]) -> Plan[TableChunk]:
     """A Parquet source that reads only the columns that `keep` picks from its own. Any other plan is left as it is."""
     if not (isinstance(plan, Source) and isinstance(old := plan.shards, ParquetShards)):
         return plan

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
@@ -25,7 +25,7 @@ from feedline.streams.shards import SequentialShards
 _GROUP_ROWS = 64
 
 
-class _Place(NamedTuple):
+class _GroupCursor(NamedTuple):
     """A cursor. The chunk is the rows from `start` to `stop` in a group of `_GROUP_ROWS`."""
 
     group: int = 0
@@ -45,13 +45,13 @@ def _as_worker(worker: WorkerInfo | None) -> Iterator[None]:
         set_worker_info(outer)
 
 
-class GeneratorShards(SequentialShards):
+class GeneratorShards(SequentialShards[TableChunk]):
     """Lists among the arguments are dealt out, one item to a shard. A shard resumes by replay, under the same draws."""
 
     threads = 0
 
     def __init__(
-        self, generator: Callable[..., Iterable[Any]], arguments: dict[str, Any], features: Features | None
+        self, generator: Callable[..., Iterable[object]], arguments: Mapping[str, object], features: Features | None
     ) -> None:
         if not callable(generator):
             raise TypeError(f"Pass the generator's function, so that each epoch can call it, not {generator!r}.")
@@ -77,10 +77,10 @@ class GeneratorShards(SequentialShards):
     def blank(self) -> TableChunk | None:
         return TableChunk.empty(self.features) if self.features else None
 
-    def _arguments_of(self, shard: int) -> dict[str, Any]:
+    def _arguments_of(self, shard: int) -> dict[str, object]:
         return {name: v[shard : shard + 1] if type(v) is list else v for name, v in self.arguments.items()}
 
-    def _rows(self, shard: int) -> Iterator[Mapping[str, Any]]:
+    def _rows(self, shard: int) -> Iterator[Mapping[str, object]]:
         """Each is copied as it comes, since the generator may fill the same list or array for the next."""
         for row in self.generator(**self._arguments_of(shard)):
             if type(row) is not dict and not isinstance(row, Mapping):
@@ -93,8 +93,8 @@ class GeneratorShards(SequentialShards):
         again = (-1, context.reshuffles) if context.reshuffles else ()
         return generators.Private.seeded(context.common, int(context.epoch), *context.lap, shard, *again)
 
-    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks:
-        saved, rows, draws = _Place(*cursor or ()), self._rows(shard), self._draws(shard, context)
+    def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks[TableChunk]:
+        saved, rows, draws = _GroupCursor(*cursor or ()), self._rows(shard), self._draws(shard, context)
         done, first = saved.group * _GROUP_ROWS + saved.start, None
         if done:
             with draws, _as_worker(context.worker):
@@ -104,7 +104,7 @@ class GeneratorShards(SequentialShards):
         while True:
             group, start = divmod(done, _GROUP_ROWS)
             stop = saved.stop if cursor else min(start + (context.wanted or _GROUP_ROWS), _GROUP_ROWS)
-            part: list[Mapping[str, Any]] = []
+            part: list[Mapping[str, object]] = []
             error = None
             with draws, _as_worker(context.worker):
                 try:
@@ -115,14 +115,14 @@ class GeneratorShards(SequentialShards):
             if cursor and (part or error is None) and (not part or first != saved.first):
                 raise RuntimeError(f"Cannot resume: {self.describe()} does not give the same rows again.")
             if part:
-                yield self._piece(part), list(_Place(group, first, start, stop))
+                yield self._chunk(part), list(_GroupCursor(group, first, start, stop))
             if error is not None:
                 raise error
             if len(part) < stop - start:
                 return
             done, cursor = done + len(part), None
 
-    def _piece(self, rows: list[Mapping[str, Any]]) -> TableChunk:
+    def _chunk(self, rows: list[Mapping[str, object]]) -> TableChunk:
         if not self.features:
             return TableChunk.of_rows(rows)
         declared = {name: [row.get(name) for row in rows] for name in self.features}

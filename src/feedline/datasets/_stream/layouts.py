@@ -10,21 +10,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from feedline.datasets._stream.chunk import TableChunk
 from feedline.streams.plan import Plan
 
 FIRST, CURRENT = 1, 2
 
 
 class Layouts(NamedTuple):
-    first: Plan
-    current: Plan
+    first: Plan[TableChunk]
+    current: Plan[TableChunk]
 
-    def then(self, verb: Callable[[Plan], Plan]) -> Layouts:
+    def then(self, verb: Callable[[Plan[TableChunk]], Plan[TableChunk]]) -> Layouts:
         return Layouts(verb(self.first), verb(self.current))
 
-    def each_its_way(self, verb: Callable[[Plan, bool], Plan]) -> Layouts:
+    def each_its_way(self, verb: Callable[[Plan[TableChunk], bool], Plan[TableChunk]]) -> Layouts:
         """The verb is also told whether the plan is the current one."""
         return Layouts(verb(self.first, False), verb(self.current, True))
 
-    def numbered(self, layout: int) -> Plan:
+    def numbered(self, layout: int) -> Plan[TableChunk]:
         return self.first if layout == FIRST else self.current

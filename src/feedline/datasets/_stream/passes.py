@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from feedline.core.keys import UserSeeds
 from feedline.core.stream import Context, Demand
+from feedline.core.torch_private import WorkerInfo
+from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets._stream.layouts import FIRST, Layouts
+from feedline.streams.lanes import Cuts
 from feedline.streams.plan import Part, Plan, Stride
 from feedline.streams.reshuffling import reshuffled
 from feedline.streams.source import Source
@@ -27,27 +29,21 @@ class PassStart:
     key: int = 0  # For this field and the rest, see `Context`.
     common: int = 0
     user_seeds: Sequence[int] | None = None
-    cuts: Sequence[Sequence[int]] = ()
+    cuts: Cuts = ()
 
     @classmethod
-    def of_first_release(
-        cls, epoch: int, key: int, common: int, cuts: Sequence[Sequence[int]], split: bool
-    ) -> PassStart:
+    def of_first_release(cls, epoch: int, key: int, common: int, cuts: Cuts, split: bool) -> PassStart:
         return cls(FIRST, epoch, key=key, common=0 if split else common, cuts=cuts)
 
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> PassStart:
-        return cls(**saved)
-
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         seeds = self.user_seeds and list(self.user_seeds)
         return dataclasses.asdict(self) | {"user_seeds": seeds, "cuts": list(map(list, self.cuts))}
 
-    def plan(self, layouts: Layouts) -> Plan:
+    def plan(self, layouts: Layouts) -> Plan[TableChunk]:
         plan = layouts.numbered(self.layout)
         return reshuffled(plan, self.filters_divide) if self.reshuffles else plan
 
-    def context(self, demand: Demand, **more: Any) -> Context:
+    def context(self, demand: Demand, worker: WorkerInfo | None = None) -> Context:
         return Context(
             self.epoch,
             key=self.key,
@@ -57,30 +53,30 @@ class PassStart:
             user_seeds=None if self.user_seeds is None else UserSeeds(*self.user_seeds),
             demand=demand,
             shifted=[],
-            **more,
+            worker=worker,
         )
 
 
-def has_generator(plan: Plan) -> bool:
+def has_generator(plan: Plan[TableChunk]) -> bool:
     return any(isinstance(step, Source) and step.effects is not None for step in plan.walk())
 
 
-def keeps_state(plan: Plan) -> bool:
+def keeps_state(plan: Plan[TableChunk]) -> bool:
     return any(step.keeps_state for step in plan.walk())
 
 
-def shares_state(plan: Plan) -> bool:
+def shares_state(plan: Plan[TableChunk]) -> bool:
     """Whether the user code of one step changes something that the code of another uses."""
     effects = {id(step.effects): step.effects for step in plan.walk() if step.effects is not None}
     return any(one.changes & other.reaches for one, other in itertools.permutations(effects.values(), 2))
 
 
-def shares_rows(plan: Plan) -> bool:
+def shares_rows(plan: Plan[TableChunk]) -> bool:
     """Whether several processes each read the same rows and keep some, so that their user code must draw alike."""
     return any(step.goes_by_place and not step.work and len(step.inputs) < 2 for step in plan.walk())
 
 
-def _repeats_user_code(plan: Plan, part: Part) -> bool:
+def _repeats_user_code(plan: Plan[TableChunk], part: Part) -> bool:
     """Whether it needs each worker to get the same rows from a generator, or from a function that keeps state."""
     for step in plan.walk():
         strides = step.strides if isinstance(step, Source) else [step.part] if isinstance(step, Stride) else []
@@ -89,7 +85,7 @@ def _repeats_user_code(plan: Plan, part: Part) -> bool:
     return False
 
 
-def workers_in_use(plan: Plan, workers: int) -> int:
+def workers_in_use(plan: Plan[TableChunk], workers: int) -> int:
     """How many of torch's workers can share it. As in `datasets`, a generator's shard goes to one worker."""
     parts = (Part(0, count, of_ranks=False) for count in range(workers, 1, -1))
     return next((part.total for part in parts if not _repeats_user_code(plan.split(part), part)), 1)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from feedline.core.batch import Batch, Rows
 from feedline.core.destination import Destination
@@ -16,7 +15,7 @@ from feedline.datasets.features import is_media
 
 
 class Reading:
-    """The last step: from pieces to rows or a `Batch`, under a format."""
+    """The last step: from chunks to rows or a `Batch`, under a format."""
 
     def __init__(self, format: Format) -> None:
         self.format = format
@@ -30,18 +29,18 @@ class Reading:
 
         return not all(map(fuses_whole, transform.values()))
 
-    def is_heavy(self, piece: TableChunk) -> bool:
-        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, piece.features.values()))
+    def is_heavy(self, chunk: TableChunk) -> bool:
+        return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, chunk.features.values()))
 
-    def source(self, piece: TableChunk) -> TableSource:
-        return piece.source(self.format)
+    def source(self, chunk: TableChunk) -> TableSource:
+        return chunk.source(self.format)
 
-    def batch(self, piece: TableChunk, key: RandomKey, destination: Destination | None = None) -> Batch:
-        if piece.uneven and self.format.type != "custom":
-            return Rows([row for run in piece.runs() for row in self.batch(run, key).rows()])
-        return piece.source(self.format, Planning(None, destination)).read(range(len(piece)), key)
+    def batch(self, chunk: TableChunk, key: RandomKey, destination: Destination | None = None) -> Batch:
+        if chunk.uneven and self.format.type != "custom":
+            return Rows([row for run in chunk.runs() for row in self.batch(run, key).rows()])
+        return chunk.source(self.format, Planning(None, destination)).read(range(len(chunk)), key)
 
-    def rows(self, piece: TableChunk, key: RandomKey) -> list[Any]:
+    def rows(self, chunk: TableChunk, key: RandomKey) -> Sequence[object]:
         if self.format.gives_frames:
-            return [self.source(piece).batch(range(len(piece)))]
-        return self.batch(piece, key).rows()
+            return [self.source(chunk).batch(range(len(chunk)))]
+        return self.batch(chunk, key).rows()

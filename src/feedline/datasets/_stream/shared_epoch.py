@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from typing import Any
+from ctypes import c_longlong
 
 import torch
 
@@ -12,11 +12,13 @@ import torch
 class SharedEpoch:
     """Takes the `set_epoch` calls of a training process to the workers of torch's that are running already."""
 
-    def __init__(self, cells: Any = None, seen: int = 0, owner: int | None = None) -> None:
+    def __init__(
+        self, cells: tuple[c_longlong, c_longlong] | None = None, seen: int = 0, owner: int | None = None
+    ) -> None:
         self.cells = cells or (multiprocessing.RawValue("q"), multiprocessing.RawValue("q"))  # The epoch, the calls.
         self.seen, self.owner = seen, owner or os.getpid()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         spawning = multiprocessing.context.get_spawning_popen() is not None
         return SharedEpoch, (self.cells, self.seen, self.owner) if spawning else ()
 

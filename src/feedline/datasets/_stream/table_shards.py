@@ -25,7 +25,7 @@ _SMALL_BYTES = 64 << 10  # A smaller block is read sooner than it is handed over
 _LINKED_BYTES = 200_000  # A guess at the size of a file that a row names.
 
 
-class TableShards(CountedShards):
+class TableShards(CountedShards[TableChunk]):
     """Consecutive rows of a table. With `files`, its cells name some of those, which are fetched as they are read."""
 
     def __init__(self, table: Table, count: int, files: Mapping[str, DataFile] | None = None) -> None:
@@ -63,16 +63,14 @@ class TableShards(CountedShards):
             return
         starts = equal_edges(len(self.table), self.count)[blocks[:, SHARD]] + blocks[:, BLOCK] * self._rows
         for window in windows:
-            rows = np.concatenate([starts[n] + np.arange(low, high) for n, low, high in window.pieces])
+            rows = np.concatenate([starts[n] + np.arange(low, high) for n, low, high in window.slices])
             yield TableChunk.of(self.table.arrow(rows), self.table.features)
 
     def read(self, span: Span) -> TableChunk:
         rows = shard_rows(len(self.table), self.count, span.shard, True)
         table = self.table.arrow(rows[span.first * self._rows : (span.first + span.blocks) * self._rows])
-        piece = TableChunk.of(table, self.table.features)
+        chunk = TableChunk.of(table, self.table.features)
         if self.files:
-            for name, cells in piece.columns.items():
-                piece.columns[name] = pa.chunked_array(
-                    [embed(c, piece.features[name], self.files) for c in cells.chunks]
-                )
-        return piece
+            for name, feature in chunk.features.items():
+                chunk.columns[name] = pa.chunked_array([embed(c, feature, self.files) for c in table[name].chunks])
+        return chunk
