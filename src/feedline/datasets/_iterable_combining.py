@@ -39,7 +39,7 @@ class _AllColumns:
             if features is None and not keeps_state(plan):
                 context = PassStart(CURRENT, 0).context(Demand(bound=_PEEKED_ROWS))
                 first = Reader(plan, context).read(_PEEKED_ROWS, up_to_error=True)
-                features = first and first.features
+                names |= dict.fromkeys(first.features if first else ())
             names |= dict.fromkeys(features or ())
         return names
 

@@ -248,7 +248,7 @@ class IterableDataset(StreamBase):
         type: str | None = None,
         columns: Names | None = None,
         output_all_columns: bool = False,
-        **format_kwargs: object,
+        **format_kwargs: Any,
     ) -> Self:
         """As `Dataset.with_format`."""
         dataset = self.with_layouts(self.layouts)

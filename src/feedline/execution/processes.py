@@ -131,12 +131,18 @@ class Processes(Generic[J, V, R]):
         self._generation = 0  # Each reply carries this number, so that replies to forgotten jobs can be dropped.
         weakref.finalize(self, _end, self._children, os.getpid())
 
+    def _child(self, worker_id: int) -> _Child:
+        if worker_id not in self._children:
+            self._children[worker_id] = _Child(self._context, self._worker, worker_id, self.num_workers, self._spare)
+        return self._children[worker_id]
+
+    def start_all(self) -> None:
+        """Start the workers now. Otherwise each starts with its first job."""
+        for worker_id in range(self.num_workers):
+            self._child(worker_id)
+
     def submit(self, worker_id: int, jobs: Sequence[J]) -> None:
-        child = self._children.get(worker_id)
-        if child is None:
-            child = self._children[worker_id] = _Child(
-                self._context, self._worker, worker_id, self.num_workers, self._spare
-            )
+        child = self._child(worker_id)
         with contextlib.suppress(ConnectionError):  # `receive` finds out that it has died.
             channel.send(child.end, dumps((self._generation, jobs, child.receiver.returned())).body)
 

@@ -77,6 +77,9 @@ class CountedShards(Shards[C]):
     @abstractmethod
     def read(self, span: Span) -> C: ...
 
+    @abstractmethod
+    def blank(self) -> C: ...
+
     @functools.cached_property
     def catalog(self) -> Indices:
         """A row for every block that has rows."""
@@ -141,7 +144,7 @@ class BlockShards(CountedShards[C]):
     def identity(self) -> StepIdentity:
         return StepIdentity("blocks", shards=self._whole.identity(), blocks=self._blocks)
 
-    def blank(self) -> C | None:
+    def blank(self) -> C:
         return self._whole.blank()
 
     def sizes(self, shard: int) -> Indices:

@@ -24,6 +24,7 @@ from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers, WorkerSetup
 from feedline.execution.dispatch import Dispatcher
 from feedline.execution.executor import Outcome
+from feedline.execution.processes import Processes
 
 _COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to as many as it has delivered.
 
@@ -72,6 +73,9 @@ def start_runner(
     if placement.place == "inline":
         return run_inline
     prefetcher = workers.start(_PlanWorker(setup, works), placement.place, settings.num_workers)
+    if isinstance(prefetcher.executor, Processes):
+        # Reading starts threads. A process that is forked while those run may inherit a lock that is never released.
+        prefetcher.executor.start_all()
     return Dispatcher(prefetcher, works, max(settings.ahead, 1)).run
 
 

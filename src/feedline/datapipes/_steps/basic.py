@@ -162,7 +162,7 @@ class Expand(Step):
         key = key_of(self, context)
         while count := reader.available():
             position = reader.position
-            sources = reader.read(1 if self.expand else count).items
+            sources = reader.take(1 if self.expand else count).items
             for chunk, mark in self._chunks(sources, context, (key, index), inner):
                 yield chunk, [position, index, mark]
             index += len(sources)
@@ -249,7 +249,7 @@ class _Feed:
     def __iter__(self) -> Iterator[Any]:
         while count := self._reader.available():
             self.cursor, skip = self._reader.position
-            for self.taken, item in enumerate(self._reader.read(count), skip + 1):  # noqa: B020
+            for self.taken, item in enumerate(self._reader.take(count), skip + 1):  # noqa: B020
                 yield item
 
 

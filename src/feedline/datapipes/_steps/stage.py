@@ -43,7 +43,7 @@ def _gather(reader: Reader, count: int) -> Any:
         while count and (size := min(reader.available(), count)):
             if reader.at_hand.fleeting:
                 return itertools.chain(*parts, (item for _ in range(count) for item in reader.read(1) or ()))
-            parts.append(reader.read(size))
+            parts.append(reader.take(size))
             count -= size
     except Exception as error:
         return _before(error, parts)

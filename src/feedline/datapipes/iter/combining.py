@@ -47,7 +47,8 @@ class Concater(_OfSeveral):
         return sum(map(len, self.datapipes))
 
 
-def _tuples(chunks: Sequence[Items]) -> Items:
+def _tuples(parts: Sequence[Items | None]) -> Items:
+    chunks = [part for part in parts if part is not None]  # All are there, since it ends with the shortest.
     return Items(list(zip(*chunks, strict=True)), any(chunk.fleeting for chunk in chunks))
 
 
