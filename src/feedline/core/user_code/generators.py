@@ -1,33 +1,45 @@
 """The three global generators that user code draws from: `random`, NumPy's and torch's.
 
 They are saved, seeded and restored around every batch of user code. The public calls for that take 60 µs, which
-is more than a small batch does. So the two Mersenne Twisters are copied as bytes where their layout checks out.
+is more than a small batch does. So the two Mersenne Twisters are copied as raw memory. Each one's layout is checked
+when it is first used. If that fails, the public calls take over, and give the very same snapshots.
 """
 
 from __future__ import annotations
 
 import base64
 import ctypes
+import functools
 import hashlib
+import logging
 import random
 import struct
 import zlib
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
 
 from feedline.core.user_code.held_generators import LibraryGenerators
 
-_TWISTER = struct.Struct("=625I")  # 624 words and a position.
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+log = logging.getLogger("feedline")
+_TWISTER = struct.Struct("=625I")  # 624 words and a position. Python has the position first, and NumPy has it last.
 _python: Any = random.random.__self__  # type: ignore[attr-defined]
-_numpy: Any = np.random
+_numpy: Any = np.random  # Its type stubs lack some of the calls that are used here.
 _torch = torch.default_generator
 
 
-def _bytes_at(address: int) -> memoryview:
-    return memoryview((ctypes.c_char * _TWISTER.size).from_address(address)).cast("B")
+def _checked_memory(library: str, address: int, state: bytes) -> memoryview | None:
+    """The memory at this address, provided that it holds the `state` that the public calls have given."""
+    memory = memoryview((ctypes.c_char * _TWISTER.size).from_address(address)).cast("B")
+    if memory == state:
+        return memory
+    log.info("%s's random generator has an unknown layout, so it is saved and restored by slower calls.", library)
+    return None
 
 
 def _python_bytes() -> bytes:
@@ -35,28 +47,33 @@ def _python_bytes() -> bytes:
     return _TWISTER.pack(position, *words)
 
 
-_python_memory: memoryview | None = _bytes_at(id(_python) + object.__basicsize__)
-if _python_memory != _python_bytes():
-    _python_memory = None
-_numpy_memory: tuple[Any, memoryview | None] = None, None
+@functools.cache
+def _python_memory() -> memoryview | None:
+    return _checked_memory("Python", id(_python) + object.__basicsize__, _python_bytes())
 
 
-def _numpy_twister() -> memoryview | None:
-    """The state of NumPy's global generator, unless the user has put in another algorithm."""
-    global _numpy_memory
+def _numpy_bytes(twister: np.random.MT19937) -> bytes:
+    state = twister.state["state"]
+    return _TWISTER.pack(*state["key"].tolist(), state["pos"])
+
+
+@functools.lru_cache(1)  # The cache also keeps the generator alive, and so its memory valid.
+def _numpy_memory(twister: np.random.MT19937) -> memoryview | None:
+    return _checked_memory("NumPy", twister.ctypes.state_address, _numpy_bytes(twister))
+
+
+def _numpy_twister() -> np.random.MT19937 | None:
+    """NumPy's global bit generator, unless the user has put in another algorithm."""
     current = _numpy.get_bit_generator()
-    if current is not _numpy_memory[0]:
-        twister = type(current) is np.random.MT19937
-        _numpy_memory = current, _bytes_at(current.ctypes.state_address) if twister else None
-    return _numpy_memory[1]
+    return current if type(current) is np.random.MT19937 else None
 
 
 class Snapshot(NamedTuple):
-    """Both Python and NumPy make normal draws in pairs, and may hold a spare one."""
+    """The state of all three. Python and NumPy make normal draws in pairs, so each may hold a spare one."""
 
     python: bytes
     python_spare: float | None
-    numpy: Any
+    numpy: bytes | Mapping[str, object]  # For any algorithm but the Mersenne Twister, it is NumPy's own dict.
     numpy_spare: float | None
     torch: torch.Tensor
 
@@ -76,17 +93,18 @@ class Snapshot(NamedTuple):
         fields = (field for field in self._fields if field.removesuffix("_spare") in names)
         return self._replace(**{field: getattr(other, field) for field in fields})
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[str | float | None]:
         numpy = pack(self.numpy) if isinstance(self.numpy, bytes) else None
         return [pack(self.python), self.python_spare, numpy, self.numpy_spare, pack_state(self.torch)]
 
     @classmethod
-    def from_json(cls, saved: list[Any]) -> Snapshot:
+    def from_json(cls, saved: Sequence[Any]) -> Snapshot:
         numpy = unpack(saved[2]) if saved[2] and _numpy_twister() else np.random.get_state(legacy=False)
         return cls(unpack(saved[0]), saved[1], numpy, saved[3], unpack_state(saved[4]))
 
 
 def pack(data: bytes) -> str:
+    """Bytes as text that a JSON state can hold."""
     return base64.b64encode(zlib.compress(data)).decode()
 
 
@@ -103,35 +121,39 @@ def unpack_state(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(unpack(text)), dtype=torch.uint8)
 
 
-def take() -> Snapshot:
-    """The generators' state. It leaves NumPy's disturbed, so seed or restore them next."""
-    python = _python_bytes() if _python_memory is None else _python_memory.tobytes()
-    memory = _numpy_twister()
-    if memory is None:
-        return Snapshot(python, _python.gauss_next, np.random.get_state(legacy=False), None, _torch.get_state())
-    numpy = memory.tobytes()
+def _take_numpy() -> tuple[bytes | Mapping[str, object], float | None]:
+    if (twister := _numpy_twister()) is None:
+        return np.random.get_state(legacy=False), None
+    if (memory := _numpy_memory(twister)) is None:
+        public = _numpy.get_state(legacy=False)
+        return _numpy_bytes(twister), public["gauss"] if public["has_gauss"] else None
+    state = memory.tobytes()
     normal = np.random.standard_normal()  # It was a spare if the Twister has not moved.
-    return Snapshot(
-        python, _python.gauss_next, numpy, normal if memory.tobytes() == numpy else None, _torch.get_state()
-    )
+    return state, normal if memory.tobytes() == state else None
+
+
+def take() -> Snapshot:
+    """The generators' state. Reading it may draw from NumPy's, so seed or restore them next."""
+    python = _python_bytes() if (memory := _python_memory()) is None else memory.tobytes()
+    return Snapshot(python, _python.gauss_next, *_take_numpy(), _torch.get_state())
 
 
 def restore(snapshot: Snapshot) -> None:
+    """Put all three generators into this state."""
     python, _python.gauss_next, numpy, numpy_spare, torch_state = snapshot
-    if _python_memory is None:
+    if (memory := _python_memory()) is None:
         position, *words = _TWISTER.unpack(python)
         _python.setstate((3, (*words, position), snapshot.python_spare))
     else:
-        _python_memory[:] = python
-    memory = _numpy_twister()
+        memory[:] = python
     if not isinstance(numpy, bytes):
-        np.random.set_state(numpy)
-    elif numpy_spare is None and memory is not None:
-        _numpy.set_bit_generator(_numpy_memory[0])  # Drops any spare.
+        _numpy.set_state(numpy)
+    elif numpy_spare is None and (twister := _numpy_twister()) and (memory := _numpy_memory(twister)):
+        _numpy.set_bit_generator(twister)  # This drops any spare draw, which is kept outside the Twister.
         memory[:] = numpy
     else:
         *words, position = _TWISTER.unpack(numpy)
-        np.random.set_state(("MT19937", words, position, numpy_spare is not None, numpy_spare or 0.0))  # type: ignore[arg-type]
+        _numpy.set_state(("MT19937", words, position, numpy_spare is not None, numpy_spare or 0.0))
     _torch.set_state(torch_state)
 
 
@@ -152,7 +174,7 @@ def seed(*parts: int) -> None:
 
 
 class Private:
-    """A stream of its own for some user code. Inside `with`, the global generators are that stream."""
+    """Random state for some user code alone. Inside `with`, the global generators go on from this state."""
 
     def __init__(self, state: Snapshot) -> None:
         self.state = state
@@ -174,7 +196,7 @@ class Private:
         restore(self._outer)
 
 
-def call_seeded(key: int | None, position: int, function: Callable[..., Any], *args: Any) -> Any:
+def call_seeded(key: int | None, position: int, function: Callable[[*Ts], T], *args: *Ts) -> T:
     """`function(*args)`, seeded unless there is no key. The caller's generators are put back."""
     if key is None:
         return function(*args)

@@ -7,8 +7,8 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -26,7 +26,8 @@ _LIBRARY_CLASSES = {
 }
 
 
-def state_of(generator: Generator) -> Any:
+def state_of(generator: Generator) -> object:
+    """Its state, in whatever form `set_state` needs for a generator of this kind."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
@@ -50,7 +51,7 @@ def _seed(generator: Generator, seed: int) -> None:
         generator.seed(seed % 2**32 if isinstance(generator, np.random.RandomState) else seed)
 
 
-def _is_held(value: object) -> bool:
+def _is_held(value: object) -> TypeGuard[Generator]:
     """Whether it is a generator that has a state, and is not a global one."""
     if not issubclass(type(value), Generator) or type(value) is random.SystemRandom:
         return False
@@ -59,7 +60,7 @@ def _is_held(value: object) -> bool:
 
 
 class LibraryGenerators:
-    """Those inside the transforms of albumentations and MONAI, which are seeded like the global ones.
+    """The generators inside the transforms of albumentations and MONAI, which are seeded like the global ones.
 
     Generators that were in the same state get the same seed, since that is how users keep two transforms in step.
     """
@@ -77,12 +78,13 @@ class LibraryGenerators:
             if issubclass(type(value), kind)
             for name in names
         )
-        self.generators: list[Any] = list({id(each): each for each in found if _is_held(each)}.values())
+        self.generators = list({id(each): each for each in found if _is_held(each)}.values())
         numbers: dict[bytes, int] = {}
         self._numbers = [numbers.setdefault(pickle.dumps(state_of(each)), len(numbers)) for each in self.generators]
 
     @contextlib.contextmanager
     def seeded(self, *parts: int) -> Iterator[None]:
+        """Inside `with`, the generators are seeded from these numbers. Afterwards they are as they were."""
         states = list(map(state_of, self.generators))
         try:
             for generator, number in zip(self.generators, self._numbers, strict=True):
@@ -98,19 +100,19 @@ class HeldState:
 
     def __init__(self, *roots: object) -> None:
         objects, seeded = reachable(*roots), set(map(id, LibraryGenerators(*roots).generators))
-        self.generators: list[Any] = [value for value in objects if _is_held(value) and id(value) not in seeded]
+        self.generators = [value for value in objects if _is_held(value) and id(value) not in seeded]
         iterators = (value for value in objects if issubclass(type(value), Iterator))
         self.has_iterator = any(not issubclass(type(value), io.IOBase) for value in iterators)
 
     def __bool__(self) -> bool:
         return bool(self.generators) or self.has_iterator
 
-    def save(self) -> list[Any] | None:
-        """None if it holds an iterator, whose place cannot be saved."""
+    def save(self) -> list[object] | None:
+        """The generators' states. None if the code holds an iterator, whose place cannot be saved."""
         return None if self.has_iterator else list(map(state_of, self.generators))
 
-    def restore(self, states: list[Any] | None) -> bool:
-        """Whether it could be done."""
+    def restore(self, states: Sequence[object] | None) -> bool:
+        """Put back the states that `save` gave, and say whether that was possible."""
         if states is None or len(states) != len(self.generators):
             return False
         for generator, state in zip(self.generators, states, strict=True):
