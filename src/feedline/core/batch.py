@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from feedline.core.deferred import Deferred, torch
 from feedline.core.memory import buffers
 
 Indices = NDArray[np.int64]
+Array: TypeAlias = "NDArray[np.generic] | torch.Tensor"
+Form = Literal["tensor", "numpy", "python"]  # What the user is to get for numbers: tensors, arrays, or Python's own.
 _collation = Deferred("feedline.core.collate")
 
 
-class Batch:
-    """It is no `ABC`, since `isinstance` is asked of every batch, and is many times slower for one."""
+class Batch(ABC):
+    """Some samples that have not been collated yet. They can be given out one by one, or collated as a whole."""
 
     __slots__ = ()
 
@@ -34,13 +36,13 @@ class Batch:
         """What `default_collate(self.rows())` gives."""
         return _collation.default_collate(self.rows())
 
-    def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
+    def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
         """Merge `parts`, which are all of this type, column by column. None if they do not line up."""
         return None
 
 
 class Rows(Batch):
-    """Arbitrary objects."""
+    """Samples of any kind, in a list."""
 
     __slots__ = ("samples",)
 
@@ -59,8 +61,8 @@ class ArrayBatch(Batch):
 
     __slots__ = ("data", "form")
 
-    def __init__(self, data: Any, form: Literal["tensor", "numpy", "python"] = "tensor") -> None:
-        self.data = data  # A NumPy array, or a tensor where NumPy has no such type or device.
+    def __init__(self, data: Array, form: Form = "tensor") -> None:
+        self.data = data  # It is a tensor only where NumPy has no such type or device.
         self.form = form
 
     def rows(self) -> list[Any]:
@@ -72,19 +74,20 @@ class ArrayBatch(Batch):
         return ArrayBatch(self.data[start:stop], self.form)
 
     def collate(self) -> Any:
-        if type(self.data) is not np.ndarray:
+        if not isinstance(self.data, np.ndarray):
             return self.data
         # torch collates arrays and numbers onto the default device, and leaves tensors where they are.
         return torch.from_numpy(self.data) if self.form == "tensor" else torch.as_tensor(self.data)
 
-    def _layout(self) -> tuple[Any, ...]:
+    def _layout(self) -> tuple[object, ...]:
         return self.form, type(self.data), self.data.dtype, self.data.shape[1:], self.data.device
 
-    def merge(self, parts: Sequence[ArrayBatch], places: Sequence[Indices]) -> Batch | None:
+    def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
         if any(part._layout() != self._layout() for part in parts):
             return None
         shape = (sum(map(len, places)), *self.data.shape[1:])
-        out = buffers.empty(shape, self.data.dtype) if type(self.data) is np.ndarray else self.data.new_empty(shape)
+        data = self.data
+        out: Any = buffers.empty(shape, data.dtype) if isinstance(data, np.ndarray) else data.new_empty(shape)
         for part, place in zip(parts, places, strict=True):
             out[place] = part.data
         return ArrayBatch(out, self.form)
@@ -99,7 +102,7 @@ class Record(Batch):
         self.fields = fields
         self.names = names
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[tuple[object, ...]] | list[dict[str, object]]:
         samples = zip(*[field.rows() for field in self.fields], strict=True)
         if self.names is None:
             return list(samples)
@@ -108,7 +111,7 @@ class Record(Batch):
     def cut(self, start: int, stop: int) -> Batch:
         return Record([field.cut(start, stop) for field in self.fields], self.names)
 
-    def collate(self) -> Any:
+    def collate(self) -> dict[str, object] | list[object]:
         try:
             fields = [field.collate() for field in self.fields]
         except (KeyError, RuntimeError, TypeError):
@@ -123,7 +126,7 @@ class Record(Batch):
         unchanged = [field is getattr(part, "samples", None) for field, part in zip(fields, self.fields, strict=True)]
         return [tuple(field) if same else field for field, same in zip(fields, unchanged, strict=True)]
 
-    def merge(self, parts: Sequence[Record], places: Sequence[Indices]) -> Batch | None:
+    def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
         if any(part.names != self.names or len(part.fields) != len(self.fields) for part in parts):
             return None
         columns = zip(*[part.fields for part in parts], strict=True)
@@ -137,7 +140,7 @@ def merge(parts: Sequence[Batch], places: Sequence[Indices]) -> Batch:
         return first
     if all(type(part) is type(first) for part in parts) and (merged := first.merge(parts, places)) is not None:
         return merged
-    samples: list[Any] = [None] * sum(map(len, places))
+    samples: list[object] = [None] * sum(map(len, places))
     for part, place in zip(parts, places, strict=True):
         for position, sample in zip(place.tolist(), part.rows(), strict=True):
             samples[position] = sample

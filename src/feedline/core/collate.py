@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.core.memory import buffers
-from feedline.core.torch_private import collate_fn_map, stock_collate, stock_collators
+from feedline.core.torch_private import Collator, collate_fn_map, stock_collate, stock_collators
 
 _NUMERIC = frozenset("biufc")
 _STOCK_KINDS = {*stock_collators, str, bytes, (np.bool_, np.number, np.object_)}  # The keys of torch's table.
 _CHECKED_BYTES = 512  # Checking smaller tensors one by one costs more than a leased buffer saves.
 
 
-def default_collate(batch: Sequence[Any]) -> Any:
+def default_collate(batch: Sequence[object]) -> Any:
     """Turn a list of samples into a batch, exactly as `torch.utils.data.default_collate` does.
 
     >>> default_collate([(1, "a"), (2, "b")])
@@ -40,7 +41,7 @@ def collates_as_stock() -> bool:
     return same and not any(issubclass(container, kind) for kind in collate_fn_map for container in (dict, list, tuple))
 
 
-def _collate(batch: Sequence[Any]) -> Any:
+def _collate(batch: Sequence[Any]) -> object:
     first = batch[0]
     kind = type(first)
     collator = collate_fn_map.get(kind)  # Users extend torch's table, and their entries come first.
@@ -57,7 +58,8 @@ def _collate(batch: Sequence[Any]) -> Any:
     return stock_collate(batch, collate_fn_map=table)
 
 
-def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> torch.Tensor:
+def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: object = None) -> torch.Tensor:
+    """`torch.stack`, into a leased buffer where the tensors are large and plain. torch passes the unused argument."""
     first = batch[0]
     if first.is_nested or first.layout != torch.strided:
         return stock_collators[torch.Tensor](batch)  # It raises, and says what to do.
@@ -70,7 +72,7 @@ def stack_tensors(batch: Sequence[torch.Tensor], collate_fn_map: Any = None) -> 
     return torch.stack(tuple(batch), out=out)
 
 
-def _stack_arrays(batch: Sequence[Any], collate_fn_map: Any = None) -> torch.Tensor:
+def _stack_arrays(batch: Sequence[NDArray[np.generic]], collate_fn_map: object = None) -> torch.Tensor:
     dtype, shape = batch[0].dtype, batch[0].shape
     if dtype.kind not in _NUMERIC:
         raise TypeError(f"arrays of type {dtype} have no tensor form")
@@ -84,8 +86,10 @@ def _stack_arrays(batch: Sequence[Any], collate_fn_map: Any = None) -> torch.Ten
     return torch.as_tensor(out)
 
 
-def _numbers(dtype: type, stock: Callable[..., Any]) -> Callable[..., torch.Tensor]:
-    def collate(batch: Sequence[Any], collate_fn_map: Any = None) -> Any:
+def _numbers(dtype: type, stock: Collator) -> Collator:
+    """A collator for Python's numbers that goes through NumPy, which converts a list faster than torch does."""
+
+    def collate(batch: Sequence[float], collate_fn_map: object = None) -> torch.Tensor:
         try:
             array = np.array(batch)
         except (RuntimeError, TypeError, ValueError):  # torch takes more, such as tensors among the numbers.
@@ -95,7 +99,7 @@ def _numbers(dtype: type, stock: Callable[..., Any]) -> Callable[..., torch.Tens
     return collate
 
 
-_FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
+_FASTER: dict[object, Collator] = {
     stock_collators[torch.Tensor]: stack_tensors,
     stock_collators[np.ndarray]: _stack_arrays,
     stock_collators[int]: _numbers(np.int64, stock_collators[int]),
@@ -103,7 +107,8 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
-def _form(value: Any) -> str:
+def _form(value: object) -> str:
+    """What all samples must have in common at this place, in words for an error message."""
     if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not value.is_nested):
         return f"shape {tuple(value.shape)}"
     if isinstance(value, Mapping):

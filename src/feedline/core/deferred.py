@@ -34,8 +34,14 @@ def has_torch() -> bool:
     return "torch" in sys.modules
 
 
-def is_tensor(value: Any) -> TypeGuard[torch.Tensor]:
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor. Asking does not import torch."""
     return has_torch() and isinstance(value, torch.Tensor)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class whose library need not be installed. Until that is imported, nothing is one."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_pil_image(value: object) -> TypeGuard[Image.Image]:

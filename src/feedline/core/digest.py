@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from feedline.core.deferred import is_tensor, torch
 
 
-def _feed(state: Any, value: Any) -> None:
+def _feed(state: hashlib._Hash, value: object) -> None:
     if is_tensor(value) and value.layout == torch.strided and not value.is_nested:
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
         dense = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
-        state.update(dense.view(torch.uint8).numpy())
+        state.update(dense.view(torch.uint8).numpy().data)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         state.update(f"{value.dtype}{value.shape}".encode())
         state.update(value.tobytes())
@@ -33,7 +32,8 @@ def _feed(state: Any, value: Any) -> None:
         state.update((f"{value!r}," if plain else type(value).__name__).encode())
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
+    """32 hex digits for nested containers of arrays, numbers and text. Any other object counts only by its class."""
     state = hashlib.sha256()
     _feed(state, value)
     return state.hexdigest()[:32]

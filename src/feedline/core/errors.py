@@ -29,10 +29,12 @@ def describe(error: BaseException) -> str:
 
 
 def missing_extra(extra: str, error: ImportError) -> ImportError:
+    """An error that says which of our extras to install."""
     return ImportError(f"This needs {error.name!r}, which comes with the `{extra}` extra: install feedline[{extra}].")
 
 
 def checked_count(name: str, value: int, least: int = 1) -> int:
+    """The argument of this name as an int. It raises if that is no integer, or is too small."""
     if operator.index(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)

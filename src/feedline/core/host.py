@@ -55,6 +55,7 @@ def refuse_second_split(what: str) -> None:
 
 
 def cores_here() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -6,19 +6,21 @@ import base64
 import html
 import io
 from collections.abc import Callable, Mapping
-from typing import Any
+
+from feedline.core.deferred import is_pil_image
 
 ROWS = 5
 _THUMBNAIL, _CHARACTERS = 96, 120
 
 
-def shortened(value: Any, most: int = _CHARACTERS) -> str:
+def shortened(value: object, most: int = _CHARACTERS) -> str:
+    """The value as text of at most so many characters."""
     text = value if isinstance(value, str) else repr(value[:most] if isinstance(value, list | bytes) else value)
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def _cell(value: Any) -> str:
-    if not hasattr(type(value), "getbands"):
+def _cell(value: object) -> str:
+    if not is_pil_image(value):
         return html.escape(shortened(value))
     small = (value.point(lambda level: level / 256) if value.mode.startswith("I;16") else value).convert("RGBA")
     small.thumbnail((_THUMBNAIL, _THUMBNAIL))
@@ -27,7 +29,7 @@ def _cell(value: Any) -> str:
     return f'<img src="data:image/png;base64,{source}" title="{value.width} x {value.height}">'
 
 
-def table(title: str, headers: Mapping[str, str], length: int, row: Callable[[int], Mapping[str, Any]]) -> str:
+def table(title: str, headers: Mapping[str, str], length: int, row: Callable[[int], Mapping[str, object]]) -> str:
     """`headers` has a note for each column. A row that cannot be read shows its error."""
     heads = (
         f"<th>{html.escape(name)}<br><small>{html.escape(shortened(note, 40))}</small></th>"

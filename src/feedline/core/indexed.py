@@ -55,9 +55,10 @@ class Indexed(Protocol):
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         """The samples at `indices`, of which there is at least one. Negative ones count from the end."""
 
-    def traits(self) -> Traits: ...
+    def traits(self) -> Traits:
+        """What runs when samples are taken, and what that costs."""
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         """Strings, numbers and arrays that tell this data from other data. A saved state holds their digest."""
 
 
@@ -69,19 +70,20 @@ class Planning:
         self.destination = destination  # Set if batches go through `default_collate` and then to a device.
         self.collated = False  # Whether the samples will go through `default_collate`.
         self.live = False  # Whether the loader has no workers, so that a change must show in the next batch.
-        self.calls_user_code = True  # Whether the last plan does.
+        self.calls_user_code = True  # Whether the last plan calls any of the user's code.
         self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
-        self.shelves: dict[int, tuple[Any, Any]] = {}  # The device's caches, by their places in the plan.
-        self._kept: list[tuple[Any, Any]] = []
-        self._cursor = 0
+        self.shelves: dict[int, tuple[object, Any]] = {}  # The device's caches, by their places in the plan.
+        self._kept: list[tuple[object, Any]] = []
+        self._place = 0
         self._watched: list[Callable[[], bool]] = []
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """What is on the device stays with this process."""
         return vars(self) | {"shelves": {}}
 
     def restart(self) -> Planning:
-        self._cursor, self._watched = 0, []
+        """Begin the next plan, whose calls of `keep` are matched in turn with those of the last."""
+        self._place, self._watched = 0, []
         return self
 
     def watch(self, unchanged: Callable[[], bool]) -> None:
@@ -98,23 +100,24 @@ class Planning:
         self.watch(lambda: all(map(operator.is_, held, [getattr(owner, name, None) for name in names])))
 
     def is_current(self) -> bool:
+        """Whether all that the plan has copied is still the same."""
         return all(map(operator.call, self._watched))
 
-    def shelf(self, source: Any, make: Callable[[], T]) -> T:
+    def shelf(self, source: object, make: Callable[[], T]) -> T:
         """As `keep`, for a cache on the device. One that no longer serves is dropped."""
-        place = self._cursor
+        place = self._place
         token = self.keep(source, object)
         if self.shelves.get(place, (None,))[0] is not token:
             self.shelves.pop(place, None)
             self.shelves[place] = token, make()
         return self.shelves[place][1]
 
-    def keep(self, source: Any, make: Callable[[], T], *, cached: bool = False) -> T:
+    def keep(self, source: object, make: Callable[[], T], *, cached: bool = False) -> T:
         """`make()`, or the last plan's result at this point if `source` equals what it was then.
 
         Comparing two lists of the same objects is many times faster than converting one.
         """
-        place, self._cursor = self._cursor, self._cursor + 1
+        place, self._place = self._place, self._place + 1
         if place < len(self._kept) and type(self._kept[place][0]) is type(source) and self._kept[place][0] == source:
             return self._kept[place][1]
         self.outdated |= cached and place < len(self._kept)
@@ -138,7 +141,7 @@ def is_defined_as(function: object, module: str, name: str) -> bool:
     return code is not None and home is not None and code.co_qualname == name and function.__globals__ is vars(home)  # type: ignore[attr-defined]
 
 
-def behaves_as(dataset: Any, base: type) -> bool:
+def behaves_as(dataset: object, base: type) -> bool:
     """Whether `dataset` is a `base` in which nothing by which its samples are read is overridden or patched."""
     kind = type(dataset)
     return (
@@ -150,7 +153,7 @@ def behaves_as(dataset: Any, base: type) -> bool:
     )
 
 
-def as_it_is_now(values: Any) -> Any:
+def as_it_is_now(values: object) -> Any:
     """A copy of a list, an array or a tensor, as a forked worker has one. Threads would see later edits.
 
     Memory that belongs to something else may be shared on purpose, so that workers do see edits. It is not copied.
@@ -179,7 +182,7 @@ def in_range(indices: Indices, length: int) -> Indices:
     return indices % length
 
 
-def as_indices(values: Any) -> Indices | None:
+def as_indices(values: object) -> Indices | None:
     """`values` as an index array, or None unless they are one or more integers."""
     if isinstance(values, range):
         return np.arange(values.start, values.stop, values.step) if values else None

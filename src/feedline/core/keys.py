@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,8 @@ def derive(*parts: int | str) -> int:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """The draw that torch's loader and samplers make with `random_()`, 63 bits, in half the time."""
-    return torch.randint(-(2**62), 2**62, (), generator=generator, device="cpu").item() + 2**62  # type: ignore[return-value]
+    """A 63-bit seed, drawn exactly as torch's loader and samplers draw theirs."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
 
 
 class UserSeeds(NamedTuple):
@@ -29,6 +29,7 @@ class UserSeeds(NamedTuple):
     torch: int
 
     def branch(self, *parts: int) -> UserSeeds:
+        """Independent seeds, which differ for each value of `parts`."""
         return UserSeeds(*(derive(seed, *parts) for seed in self))
 
 
@@ -39,10 +40,11 @@ class RandomKey(NamedTuple):
     positions: range | NDArray[np.int64]
 
     def array(self) -> NDArray[np.int64]:
+        """The positions as an array."""
         positions = self.positions
         return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
 
-    def select(self, picks: Any) -> RandomKey:
+    def select(self, picks: slice | NDArray[np.integer] | NDArray[np.bool_]) -> RandomKey:
         """The key of some of the samples."""
         return RandomKey(self.seed, self.array()[picks])
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import ArrayBatch, Batch, Indices
+from feedline.core.batch import Array, ArrayBatch, Batch, Form, Indices
 from feedline.core.deferred import is_tensor, torch
 
 
 class Ragged(Batch):
-    """Sample `i` is `items[offsets[i] : offsets[i + 1]]`. `form` is as for a `ArrayBatch`."""
+    """Sample `i` is `items[offsets[i] : offsets[i + 1]]`. `form` is as for an `ArrayBatch`."""
 
     __slots__ = ("form", "items", "offsets")
 
-    def __init__(self, offsets: Indices, items: Batch, form: str) -> None:
+    def __init__(self, offsets: Indices, items: Batch, form: Form) -> None:
         self.offsets, self.items, self.form = offsets, items, form
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[object]:
         if type(self.items) is ArrayBatch and self.form == "tensor":
             return list(self.items.collate().split(np.diff(self.offsets).tolist()))
         spans = itertools.pairwise(self.offsets.tolist())
@@ -31,8 +31,8 @@ class Ragged(Batch):
         return lists(offsets - offsets[0], self.items.cut(int(offsets[0]), int(offsets[-1])), self.form)
 
 
-def lists(offsets: Indices, items: Batch, form: Any) -> Batch:
-    """A `ArrayBatch` if the lists stack, and else a `Ragged`."""
+def lists(offsets: Indices, items: Batch, form: Form) -> Batch:
+    """A batch of lists: an `ArrayBatch` if they all have one length, and else a `Ragged`."""
     count = len(offsets) - 1
     if type(items) is ArrayBatch and form != "python":
         length = int(offsets[1]) if count else 0
@@ -41,12 +41,12 @@ def lists(offsets: Indices, items: Batch, form: Any) -> Batch:
     return Ragged(offsets, items, form)
 
 
-def _stack(rows: Sequence[Any]) -> bool:
+def _can_stack(rows: Sequence[Array]) -> bool:
     first = rows[0]
     return all(type(row) is type(first) and row.shape == first.shape and row.dtype == first.dtype for row in rows)
 
 
-def columnar(batch: Batch, form: str) -> Any:
+def columnar(batch: Batch, form: Form) -> Any:
     """A batch as one value: an array if its samples stack, and else a list. For NumPy, that list is an array too."""
     if type(batch) is ArrayBatch:
         if batch.form == "python":
@@ -55,7 +55,7 @@ def columnar(batch: Batch, form: str) -> Any:
     rows = batch.rows()
     if form == "python" or not rows:
         return rows
-    if (is_tensor(rows[0]) or isinstance(rows[0], np.ndarray | np.generic)) and _stack(rows):
+    if (is_tensor(rows[0]) or isinstance(rows[0], np.ndarray | np.generic)) and _can_stack(rows):
         return torch.stack(rows) if form == "tensor" else np.stack(rows)
     if form == "tensor":
         return rows

@@ -6,48 +6,47 @@ next sample. Stacking at the end would move every byte through main memory twice
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.core.batch import ArrayBatch, Batch, Record, Rows
+from feedline.core.batch import Array, ArrayBatch, Batch, Form, Record, Rows
 from feedline.core.memory import buffers
 
 _LARGE = 32 << 10
 
 
-def _layout(value: Any) -> tuple[Any, ...] | None:
-    """What the rows of a column must share. None for a value that is left to the collate function."""
+def _layout(value: object) -> tuple[Form, tuple[int, ...], object] | None:
+    """The form, shape and dtype that the rows of a column must share. None for a value that is not a plain array."""
     if type(value) is np.ndarray:
         return ("numpy", value.shape, value.dtype) if value.dtype.kind in "biufc" and value.dtype.isnative else None
     if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
         return None
-    return (
-        None if value.requires_grad or value.is_nested or value.is_quantized else ("tensor", value.shape, value.dtype)
-    )
+    is_special = value.requires_grad or value.is_nested or value.is_quantized
+    return None if is_special else ("tensor", value.shape, value.dtype)
 
 
-def fields_of(sample: Any) -> Any:
+def fields_of(sample: object) -> Collection[Any]:
     """The values of a tuple or a dict. Anything else is its own one field."""
     if type(sample) is dict:
         return sample.values()
     return sample if type(sample) is tuple else (sample,)
 
 
-def _is_large(value: Any) -> bool:
+def _is_large(value: Array) -> bool:
     return _layout(value) is not None and value.nbytes >= _LARGE
 
 
-def has_large_arrays(sample: Any) -> bool:
-    """Whether it is one, or a tuple or dict that holds one."""
+def has_large_arrays(sample: object) -> bool:
+    """Whether the sample is a large array, or a tuple or dict that holds one."""
     return any(map(_is_large, fields_of(sample)))
 
 
-def _column(value: Any, count: int) -> Any:
+def _column(value: Array, count: int) -> Array:
     shape = (count, *value.shape)
-    if type(value) is np.ndarray:
+    if isinstance(value, np.ndarray):
         return buffers.empty(shape, value.dtype)
     leased = buffers.empty_tensor(shape, value.dtype)
     return value.new_empty(shape) if leased is None else leased
@@ -78,5 +77,5 @@ def stack(first: Any, rest: Iterator[Any], count: int) -> Batch:
                 column[row] = value
             else:
                 column.append(value)
-        sample = values = value = None  # So that the next sample can have this one's memory.
+        sample, values, value = None, (), None  # So that the next sample can have this one's memory.
     return batch(count)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +13,12 @@ from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes import datapipe as _datapipe
 
+T = TypeVar("T")
+Collator = Callable[..., torch.Tensor]  # It takes the samples, and torch's table as the keyword `collate_fn_map`.
 WorkerInfo = _worker.WorkerInfo
 stock_collate = _collate.collate
 collate_fn_map = _collate.default_collate_fn_map
-stock_collators: dict[type, Callable[..., Any]] = {
+stock_collators: dict[type, Collator] = {
     torch.Tensor: _collate.collate_tensor_fn,
     np.ndarray: _collate.collate_numpy_array_fn,
     int: _collate.collate_int_fn,
@@ -30,19 +32,20 @@ def set_worker_info(info: WorkerInfo | None) -> None:
     _worker._worker_info = info
 
 
-def unwrap_pipe(dataset: Any) -> Any:
+def unwrap_pipe(dataset: object) -> Any:
     """The pipe that the user gave to a loader, which torch's constructor wraps."""
     while isinstance(dataset, _datapipe._DataPipeSerializationWrapper):
         dataset = vars(dataset)["_datapipe"]
     return dataset
 
 
-def index_sampler_of(loader: Any) -> tuple[Any, bool]:
+def index_sampler_of(loader: _dataloader.DataLoader[T]) -> tuple[Iterable[object], bool]:
     """What torch's iterator would take its indices from, and whether that gives batches. A subclass can change both."""
     return loader._index_sampler, loader._auto_collation
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs any forward hook, its own or a global one."""
     everywhere = _module._global_forward_hooks or _module._global_forward_pre_hooks
     return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
 

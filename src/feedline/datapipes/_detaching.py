@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core.user_code.effects import CONSTANTS, MISSING, content_of, effects_of, is_library
+from feedline.core.user_code.effects import CONSTANTS, effects_of
+from feedline.core.user_code.functions import MISSING, content_of, is_library
 
 
 class Detacher:

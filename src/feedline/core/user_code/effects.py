@@ -11,13 +11,10 @@ import enum
 import functools
 import io
 import itertools
-import os
 import queue
 import random
 import re
-import site
 import sys
-import sysconfig
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -33,11 +30,15 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from feedline.core.user_code.functions import MISSING, cells_of, content_of, inner_code, instructions_of, is_library
+
+T = TypeVar("T")
+_Start = tuple[int | None, int | None] | None  # The line and column at which an expression begins, if they are known.
 _ARRAYS = np.ndarray | torch.Tensor | bytearray
 _CONTAINERS = list | dict | set | deque
 CONSTANTS = (
@@ -53,24 +54,14 @@ _CHANGERS = frozenset({
     "__next__", "__setitem__", "add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert",
     "pop", "popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "update",
 })  # fmt: skip
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        sysconfig.get_path("stdlib"),
-        str(PurePath(__file__).parents[2]),
-    )
-)
 _LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD")
-_MOST_PARTS = 32  # Of a list that is searched for functions.
-MISSING = object()
+_MOST_PARTS = 32  # Only so many items of a list or a dict are searched for functions.
 
 
-class Trailing(functools.partial[Any]):
+class Trailing(functools.partial[T]):
     """As `partial`, but its arguments follow those of the call."""
 
-    def __call__(self, /, *given: Any, **more: Any) -> Any:
+    def __call__(self, /, *given: object, **more: object) -> T:
         return self.func(*given, *self.args, **self.keywords, **more)
 
 
@@ -85,7 +76,7 @@ class _Use(NamedTuple):
     arguments: tuple[int | None, ...] = ()  # If it is called, the places of the instructions that start its arguments.
 
 
-def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
+def _start(instruction: dis.Instruction) -> _Start:
     return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
@@ -108,18 +99,19 @@ def _argument_places(instructions: list[dis.Instruction], first: int, last: int)
 
 @functools.lru_cache(1024)
 def _uses(code: CodeType) -> list[tuple[int, _Use]]:
-    """Each with the place of its first instruction.
+    """The expressions in the code that start with a variable, each with the place of its first instruction.
 
-    In `counts[key].total += 1` the instruction that stores begins at the same column as the one for `counts`.
+    Source positions show what is assigned to. In `counts[key].total += 1` the instruction that stores begins at the
+    same column as the one that loads `counts`.
     """
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = instructions_of(code)
     stores = {_start(each) for each in instructions if each.opname.startswith(("STORE_S", "DELETE_SUBSCR"))}
     set_attributes = {_start(each): each.argval for each in instructions if each.opname == "STORE_ATTR"}
     for before, each in itertools.pairwise(instructions):
         of_element = before.opname == "BINARY_SUBSCR" or before.argrepr == "[]"
         if of_element and each.opname in _LOOK_UPS and each.argval in _CHANGERS:
             stores.add(_start(each))
-    calls: dict[Any, int] = {}
+    calls: dict[_Start, int] = {}
     for place, each in enumerate(instructions):
         if each.opname in ("PRECALL", "CALL", "CALL_KW"):
             calls.setdefault(_start(each), place)
@@ -144,13 +136,7 @@ def _uses(code: CodeType) -> list[tuple[int, _Use]]:
     return uses
 
 
-def is_library(function: Any) -> bool:
-    if not isinstance(function, FunctionType):
-        return True
-    return function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen "))
-
-
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> object:
     """Looks it up without running any of the owner's code."""
     value = getattr_static(owner, name, MISSING)
     if isinstance(value, staticmethod):
@@ -162,14 +148,7 @@ def _attribute(owner: Any, name: str) -> Any:
     return value
 
 
-def content_of(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return MISSING
-
-
-def as_written(function: Any) -> Any:
+def _as_written(function: object) -> object:
     """The method inside those that torch and we wrap around a pipe's `__iter__` and `__next__`."""
     while isinstance(function, FunctionType) and is_library(function) and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
@@ -178,7 +157,11 @@ def as_written(function: Any) -> Any:
 
 @dataclass
 class Effects:
-    """Objects are known by their ids, and variables by the ids of their cells or by their modules and names."""
+    """What some user code changes and reads.
+
+    In `changes` and `reaches`, an object stands as its id. A variable stands as the id of its cell, or, if it is
+    global, as the id of its module's globals together with its name.
+    """
 
     changes: set[Hashable] = field(default_factory=set)
     reaches: set[Hashable] = field(default_factory=set)
@@ -193,11 +176,15 @@ class _Search:
     def __init__(self) -> None:
         self.found = Effects()
         self._ways_to: dict[int, set[Hashable]] = {}  # The variables and objects through which each was reached.
-        self._visited: dict[Hashable, Any] = {}  # It holds the objects, so that their ids stay their own.
+        self._visited: dict[
+            Hashable, tuple[object, ...]
+        ] = {}  # It holds the objects, so that their ids stay their own.
 
-    def callable(self, value: Any, given: bool, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
-        """A library's code is searched only if it is the very function that the pipe was `given`."""
-        value = as_written(value)
+    def callable(
+        self, value: object, given: bool, args: tuple[object, ...] = (), kwargs: Mapping[str, object] = {}
+    ) -> None:
+        """Search what a call would run. A library's code is searched only if that very function was `given`."""
+        value = _as_written(value)
         self.found.may_draw |= _may_draw(value)
         if isinstance(value, Trailing):
             self.callable(value.func, given, (*(args or [MISSING]), *value.args), value.keywords)
@@ -220,29 +207,30 @@ class _Search:
             for part in getattr(value, "__dict__", {}).values():
                 self._functions_in(part)
 
-    def _is_new(self, *objects: Any) -> bool:
+    def _is_new(self, *objects: object) -> bool:
         key = tuple(map(id, objects))
         return callable(objects[0]) and self._visited.setdefault(key, objects) is objects
 
-    def _functions_in(self, value: Any) -> None:
-        """As among the steps of a `Compose`."""
+    def _functions_in(self, value: object) -> None:
+        """Search the value if it is callable, or the callables that it holds, such as the steps of a `Compose`."""
         parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         for part in itertools.islice(parts, _MOST_PARTS):
             if callable(part):
                 self.callable(part, given=False)
 
-    def _function(self, function: FunctionType, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def _function(self, function: FunctionType, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         code = function.__code__
         parameters = code.co_varnames[: code.co_argcount]
         outside = dict(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
         outside |= {**(function.__kwdefaults__ or {}), **dict(zip(parameters, args, strict=False)), **kwargs}
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._code(function, code, outside, cells)
+        self._code(function, code, outside, cells_of(function))
 
-    def _code(self, function: FunctionType, code: CodeType, outside: dict[str, Any], cells: dict[str, Any]) -> None:
+    def _code(
+        self, function: FunctionType, code: CodeType, outside: dict[str, object], cells: dict[str, CellType]
+    ) -> None:
         """`outside` has the local variables whose values outlive a call."""
         self.found.names.update(code.co_names)
-        values: dict[int | None, Any] = {}
+        values: dict[int | None, object] = {}
         for place, use in _uses(code):
             variable: Hashable = None
             if use.is_global:
@@ -260,12 +248,11 @@ class _Search:
             args = tuple(MISSING if callable(each) or isinstance(each, CONSTANTS) else each for each in handed)
             if callable(helper := values.get(place)) and any(each is not MISSING for each in args):
                 self.callable(helper, given=False, args=args)
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                shared = {name: outside[name] for name in inner.co_freevars if name in outside}
-                self._code(function, inner, shared, {name: cells[name] for name in inner.co_freevars if name in cells})
+        for inner in inner_code(code):
+            shared = {name: outside[name] for name in inner.co_freevars if name in outside}
+            self._code(function, inner, shared, {name: cells[name] for name in inner.co_freevars if name in cells})
 
-    def _follow(self, use: _Use, variable: Hashable, value: Any, in_library: bool) -> Any:
+    def _follow(self, use: _Use, variable: Hashable, value: object, in_library: bool) -> object:
         """Note all that the expression passes through, and return its value."""
         path, changed = [value], use.stored
         for name in use.attributes:
@@ -273,7 +260,7 @@ class _Search:
                 changed |= name == "fill" or (name.endswith("_") and not name.startswith("_"))
                 break
             following = _attribute(value, name)
-            searchable = isinstance(following, MethodType) and not is_library(as_written(following.__func__))
+            searchable = isinstance(following, MethodType) and not is_library(_as_written(following.__func__))
             if name in _CHANGERS and not (searchable or isinstance(value, CONSTANTS)):
                 changed = True
                 break
@@ -303,8 +290,11 @@ class _Search:
         return value
 
 
-def _may_draw(function: Any) -> bool:
-    """The user's own functions are searched. Of Python's, only those of `random` draw."""
+def _may_draw(function: object) -> bool:
+    """Whether this is library code that could draw. The user's own functions are searched instead.
+
+    In Python's standard library, only the functions of `random` draw.
+    """
     function = function.__func__ if isinstance(function, MethodType) else function
     if isinstance(function, functools.partial) or function is MISSING or not is_library(function):
         return False
@@ -320,21 +310,23 @@ def _may_draw(function: Any) -> bool:
     )
 
 
-def _changes_by_use(value: Any) -> bool:
+def _changes_by_use(value: object) -> bool:
     """Nobody looks things up in an empty container, so one is there to be filled."""
     if isinstance(value, _USED_UP + _GENERATORS):
         return not isinstance(value, io.IOBase)
     return isinstance(value, _CONTAINERS) and not value
 
 
-def effects_of_iterable(iterable: Any) -> Effects:
+def effects_of_iterable(iterable: object) -> Effects:
+    """The effects of iterating it. An iterator is itself changed by that."""
     effects = effects_of(_attribute(iterable, "__iter__"), _attribute(iterable, "__next__"))
     if isinstance(iterable, Iterator):
         effects.changes.add(id(iterable))
     return effects
 
 
-def effects_of(*functions: Any) -> Effects:
+def effects_of(*functions: object) -> Effects:
+    """The effects of calling these functions, with those of the user's code that they call in turn."""
     search = _Search()
     for function in functions:
         search.callable(function, given=True)

@@ -7,28 +7,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import site
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
+
+from feedline.core.user_code.functions import MISSING, content_of, is_library, names_in
 
 _MOST_OBJECTS = 50_000
 _LONG, _HEAD = 256, 16  # A container of more items is taken for data, and only its first few are looked at.
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[2]), "<frozen")
-
-
-def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code names, in its inner functions too."""
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *itertools.chain.from_iterable(inner)]
-
-
-def is_users(function: FunctionType) -> bool:
-    """Following a library's code would lead everywhere."""
-    return not function.__code__.co_filename.startswith(_LIBRARIES)
 
 
 @functools.lru_cache(256)
@@ -37,7 +24,7 @@ def _member_names(kind: type) -> list[str]:
     names = list(_ENTRIES)
     for name in names:
         for member in _members(kind, name):
-            if isinstance(member, FunctionType) and is_users(member):
+            if isinstance(member, FunctionType) and not is_library(member):
                 names += [new for new in dict.fromkeys(names_in(member.__code__)) if new not in names]
     return [name for name in names if _members(kind, name)]
 
@@ -47,13 +34,9 @@ def _members(kind: type, name: str) -> list[object]:
 
 
 def _parts_of_function(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
+    yield from (value for value in map(content_of, function.__closure__ or ()) if value is not MISSING)
     yield from function.__defaults__ or ()
-    names = names_in(function.__code__) if is_users(function) else []
+    names = [] if is_library(function) else names_in(function.__code__)  # A library's globals would lead everywhere.
     for value in (function.__globals__[name] for name in names if name in function.__globals__):
         yield value
         if isinstance(value, ModuleType | type):

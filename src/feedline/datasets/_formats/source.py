@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows
+from feedline.core.batch import ArrayBatch, Batch, Form, Indices, Record, Rows
 from feedline.core.deferred import is_tensor
 from feedline.core.indexed import Planning, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey, draw_seed
@@ -127,7 +127,8 @@ class TableSource:
             if not isinstance(rows, range) and view.store.row_bytes > _LONG_ROW:
                 return [chunk[row].as_py() for chunk, row in map(view.locate, rows.tolist())]
             return joined_list(view.take(rows))
-        form = "tensor" if formatter.type == "jax" and self._is_text(name) else formatter.form  # Text stays a list.
+        # Text stays a list.
+        form: Form = "tensor" if formatter.type == "jax" and self._is_text(name) else formatter.form
         values = columnar(self.column(name, rows), form)
         return formatter.convert(values) if formatter.converts else values
 

@@ -7,6 +7,8 @@ import functools
 from types import CodeType
 from typing import NamedTuple
 
+from feedline.core.user_code.functions import inner_code, instructions_of
+
 
 class Import(NamedTuple):
     name: str
@@ -24,7 +26,7 @@ class References(NamedTuple):
 @functools.lru_cache(1024)
 def references(code: CodeType) -> References:
     found = References(set(), set(), {text for text in code.co_consts if type(text) is str}, [])
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     for number, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
             found.imports.append(Import(step.argval, steps[number - 1].argval, steps[number - 2].argval))
@@ -32,7 +34,7 @@ def references(code: CodeType) -> References:
         elif step.opcode in dis.hasname:
             is_global = step.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))
             (found.globals if is_global else found.attributes).add(step.argval)
-    for inner in (references(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
+    for inner in map(references, inner_code(code)):
         found.globals.update(inner.globals)
         found.attributes.update(inner.attributes)
         found.texts.update(inner.texts)

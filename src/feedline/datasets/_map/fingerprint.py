@@ -30,7 +30,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from feedline.core.deferred import is_instance
 from feedline.core.digest import digest
+from feedline.core.user_code.functions import MISSING, cells_of, content_of
 from feedline.datasets._map import bytecode, libraries
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
@@ -77,11 +79,6 @@ def _is_generated(kind: type, member: object) -> bool:
     if not (dataclasses.is_dataclass(kind) and isinstance(member, FunctionType)):
         return False
     return inspect.unwrap(member).__code__.co_qualname.startswith("__create_fn__.")
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class whose library need not be installed."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _imported(function: FunctionType, wanted: bytecode.Import) -> ModuleType | None:
@@ -214,11 +211,9 @@ class _Hasher(pickle.Pickler):
 
     def _function(self, function: FunctionType) -> object:
         code, scope, cells = function.__code__, function.__globals__, dict[str, object]()
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:  # The cell named `__class__` only serves `super()`.
-                cells[name] = _TypeOf(cell.cell_contents) if name == "__class__" else cell.cell_contents
-            except ValueError:  # It is not assigned yet.
-                continue
+        for name, cell in cells_of(function).items():
+            if (content := content_of(cell)) is not MISSING:  # The cell named `__class__` only serves `super()`.
+                cells[name] = _TypeOf(cell.cell_contents) if name == "__class__" else content
         if libraries.is_known(home := scope.get("__name__") or ""):
             # A decorator gives its wrapper the name of what it wraps, and holds that in a cell.
             is_own = libraries.is_known(function.__module__ or "")
@@ -281,9 +276,9 @@ class _Hasher(pickle.Pickler):
             if value.layout != torch.strided or value.is_nested or not (value.is_cpu or value.is_cuda):
                 raise Unprovable("it uses a tensor that is not a plain one on the CPU or on CUDA")
             return _TypeOf(kind), value.device.type, digest(value), value.grad, vars(value)
-        if _is_instance(value, "tokenizers", "Tokenizer"):
+        if is_instance(value, "tokenizers", "Tokenizer"):
             return self._backend(value), value.truncation, value.padding, value.encode_special_tokens
-        if _is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+        if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
             return self._tokenizer(value)
         if hasattr(kind, "cache_info"):
             raise Unprovable(f"it uses {value.__qualname__}, which remembers its earlier calls")
@@ -308,7 +303,7 @@ class _Hasher(pickle.Pickler):
     def _tokenizer(self, tokenizer: Any) -> object:
         """Each call sets the backend's truncation and padding anew, so what the last call has left does not count."""
         state = vars(tokenizer) | {"deprecation_warnings": None}
-        if _is_instance(backend := state.get("_tokenizer"), "tokenizers", "Tokenizer"):
+        if is_instance(backend := state.get("_tokenizer"), "tokenizers", "Tokenizer"):
             self.backends.append(backend)
             state["_tokenizer"] = self._backend(backend)
         self._has_dated_template |= "strftime_now" in str(state.get("chat_template"))

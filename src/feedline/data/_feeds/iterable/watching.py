@@ -10,7 +10,8 @@ from typing import ClassVar
 from torch.utils.data import get_worker_info
 
 from feedline.core.torch_private import WorkerInfo
-from feedline.core.user_code.reachable import is_users, names_in, reachable
+from feedline.core.user_code.functions import is_library, names_in
+from feedline.core.user_code.reachable import reachable
 
 _IDENTIFYING = frozenset({"id", "num_workers", "seed", "__dict__"})
 _OTHER_WAYS = frozenset({"current_process", "getpid"})
@@ -32,7 +33,7 @@ def set_worker_count(count: int) -> None:
 
 def may_ask_the_process(dataset: object) -> bool:
     """Whether its code names a way to tell workers apart that we cannot watch."""
-    functions = (value for value in reachable(dataset) if isinstance(value, FunctionType) and is_users(value))
+    functions = (value for value in reachable(dataset) if isinstance(value, FunctionType) and not is_library(value))
     return any(_OTHER_WAYS.intersection(names_in(function.__code__)) for function in functions)
 
 
