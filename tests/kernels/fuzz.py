@@ -24,7 +24,7 @@ from PIL import Image
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.datasets._table.gathering import Gatherer
-from feedline.imaging import canvas
+from feedline.imaging import renderer
 from feedline.imaging.program import Program
 from feedline.imaging.steps import Operation
 from feedline.kernels import jpeg, ops
@@ -91,14 +91,14 @@ def sheet(wild=False):
         rng.random() < 0.2
     )
     program = Program(pick(["bytes", "floats"]), pick([1, 3]), steps=tuple(steps))
-    return canvas.Canvas(program, RandomKey(rng.getrandbits(32), range(1)))
+    return renderer.Renderer(program, RandomKey(rng.getrandbits(32), range(1)))
 
 
 def geometry():
     shape = pick([1, 3]), *pick([(side(), side())] * 6 + [(1, 3000), (3000, 1), (0, side()), (side(), 0)])
     order = rng.sample(range(3), 3)
     pixels = fenced([shape[axis] for axis in order]).transpose(np.argsort(order))
-    sheet(wild=True).paint_pixels(0, pixels[:: pick([1, -1]), :: pick([1, -1]), :: pick([1, 1, -1])])
+    sheet(wild=True).render_pixels(0, pixels[:: pick([1, -1]), :: pick([1, -1]), :: pick([1, 1, -1])])
 
 
 def mutated(data, reach=None):
@@ -120,7 +120,7 @@ def decode(data):
         file = fence(data, at_end)
         jpeg.whole_and_orientation(file.ctypes.data, len(data))
     file = fence(data)
-    paper.paint_encoded(0, np.array([[file.ctypes.data, len(data)]]), True)
+    paper.render_encoded(0, np.array([[file.ctypes.data, len(data)]]), True)
 
 
 def exif_segment():
@@ -199,7 +199,7 @@ def main(target, rounds, seed=0):
     warnings.simplefilter("ignore")
     rng.seed(int(seed))
     # The smallest staging buffer, so that each image asks for just what it needs.
-    buffers.empty, canvas.decode, canvas.STAGING_BYTES = fenced, decline, 2048
+    buffers.empty, renderer.decode, renderer.STAGING_BYTES = fenced, decline, 2048
     Image.MAX_IMAGE_PIXELS = 1 << 16
     counts = collections.Counter()
     for name in target.split(","):

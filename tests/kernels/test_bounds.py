@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline.imaging.canvas import resolve
+from feedline.imaging.renderer import resolve
 from feedline.imaging.steps import Operation, as_records
 from feedline.kernels import jpeg, ops, png
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from feedline.core.keys import RandomKey
 from feedline.data import DataLoader
-from feedline.imaging import canvas
+from feedline.imaging import renderer
 from feedline.imaging.program import fuse
 from feedline.imaging.steps import read
 from feedline.kernels import files, jpeg, png
@@ -34,17 +34,24 @@ def encode(image, format, orientation=None, **options):
 
 def render(data, chain=(), seed=0, decoded=None):
     program = fuse(tuple(map(read, [*chain, t.PILToTensor()])), "pil", 3)
-    sheet, memory = canvas.Canvas(program, RandomKey(seed, range(1))), np.frombuffer(data, np.uint8)
+    sheet, memory = renderer.Renderer(program, RandomKey(seed, range(1))), np.frombuffer(data, np.uint8)
     if decoded is None:
-        sheet.paint_encoded(0, np.array([[memory.ctypes.data, len(memory)]]), True)
+        sheet.render_encoded(0, np.array([[memory.ctypes.data, len(memory)]]), True)
     else:
-        sheet.paint_pixels(0, decoded)
+        sheet.render_pixels(0, decoded)
     return sheet.finish().rows()[0]
+
+
+def public_files(folder, pattern, least):
+    """A loop over these cannot pass merely because the folder is empty."""
+    paths = sorted(folder.glob(pattern))
+    assert len(paths) >= least, f"{folder} has only {len(paths)} files like {pattern}"
+    return paths
 
 
 @pytest.fixture
 def no_pillow(monkeypatch):
-    monkeypatch.setattr(canvas, "decode", None)
+    monkeypatch.setattr(renderer, "decode", None)
 
 
 @pytest.fixture(params=["kernels", "portable"])
@@ -101,7 +108,7 @@ def test_decoding_only_the_crop_gives_pillows_pixels(no_pillow, round, height, w
 
 def test_real_photos_decode_to_pillows_pixels(public_data, no_pillow):
     chain = [t.RandomResizedCrop(64)]
-    for seed, path in enumerate(sorted((public_data / "imagenet-sample").glob("*.JPEG"))):
+    for seed, path in enumerate(public_files(public_data / "imagenet-sample", "*.JPEG", 200)):
         data = path.read_bytes()
         assert_same(render(data, chain, seed), render(b"", chain, seed, upright(data).numpy()))
 
@@ -167,7 +174,7 @@ def test_exif_orientation_is_applied_unless_switched_off(tmp_path, every_path, f
 
 
 def test_one_photo_in_all_eight_orientations(tmp_path, public_data, every_path):
-    for path in sorted((public_data / "exif").glob("*.jpg")):
+    for path in public_files(public_data / "exif", "*.jpg", 8):
         image = load(tmp_path, path.name, path.read_bytes())
         assert image.shape == (3, 1200, 1800)
         assert torch.equal(image, upright(path.read_bytes()))
@@ -175,7 +182,7 @@ def test_one_photo_in_all_eight_orientations(tmp_path, public_data, every_path):
 
 @pytest.mark.filterwarnings("ignore:Palette images")
 def test_pngsuite(tmp_path, public_data, every_path):
-    for path in sorted((public_data / "pngsuite").glob("*.png")):
+    for path in public_files(public_data / "pngsuite", "*.png", 53):
         expected = upright(path.read_bytes())
         if Image.open(path).mode == "I;16":
             expected = torch.from_numpy(np.rint(np.asarray(Image.open(path)) / 257).astype(np.uint8)).expand(3, -1, -1)
@@ -210,7 +217,7 @@ def test_mixed_modes_and_wrong_extensions_make_one_rgb_batch(tmp_path, every_pat
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_files_larger_than_the_staging_buffer(tmp_path, format):
     data = encode(photo(1500, 1400), format, quality=100, compress_level=1)
-    assert len(data) > canvas.STAGING_BYTES
+    assert len(data) > renderer.STAGING_BYTES
     assert torch.equal(load(tmp_path, "x.png", data), upright(data))
 
 

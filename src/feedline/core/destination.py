@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.core.deferred import torch
 
+Array: TypeAlias = "NDArray[np.generic] | torch.Tensor"
+
 
 class Unnormalized(NamedTuple):
-    """Images as bytes, a quarter of their size as floats. `tone` is the scale, mean and std of each channel."""
+    """Images that are still bytes, which are a quarter of their size as floats and so quicker to send to a device."""
 
     pixels: torch.Tensor
-    tone: tuple[tuple[float, float, float], ...]
+    normalization: tuple[tuple[float, ...], ...]  # The scale, mean and std of each channel.
 
     def finished(self) -> torch.Tensor:
-        scale, mean, std = torch.tensor(self.tone, dtype=torch.float32, device=self.pixels.device).T[..., None, None]
+        """The images as floats, `(pixels / scale - mean) / std`, computed on the device where they are."""
+        table = torch.tensor(self.normalization, dtype=torch.float32, device=self.pixels.device)
+        scale, mean, std = table.T[..., None, None]
         return (self.pixels / scale).sub_(mean).div_(std)
 
 
@@ -29,13 +36,14 @@ class Destination:
     share: float = 0
     works_there: bool = False
     used: int = 0
-    _lock: Any = field(default_factory=threading.RLock)
-    _copies: dict[int, tuple[Any, torch.Tensor | None]] = field(default_factory=dict)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+    _copies: dict[int, tuple[Array, torch.Tensor | None]] = field(default_factory=dict)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Destination], tuple[torch.device]]:
         return Destination, (self.device,)
 
     def reserve(self, size: int) -> bool:
+        """Take `size` bytes of the budget if they are left, and say whether they were."""
         with self._lock:
             fits = self.used + size <= self.budget
             self.used += size * fits
@@ -45,8 +53,8 @@ class Destination:
         with self._lock:
             self.used -= size
 
-    def copy_of(self, data: Any) -> torch.Tensor | None:
-        """An array or a tensor on the device, if it fits."""
+    def copy_of(self, data: Array) -> torch.Tensor | None:
+        """A copy of `data` on the device, which is made only once. None if it does not fit in the budget."""
         with self._lock:
             if id(data) not in self._copies:
                 copy = None
@@ -57,6 +65,6 @@ class Destination:
             return self._copies[id(data)][1]
 
     def drop_copies(self) -> None:
-        """Before each epoch, since the data may have been edited."""
+        """This is called before each epoch, since the data may have been edited."""
         copies, self._copies = self._copies, {}
         self.release(sum(data.nbytes for data, copy in copies.values() if copy is not None))

@@ -72,14 +72,14 @@ class Planning:
         self.live = False  # Whether the loader has no workers, so that a change must show in the next batch.
         self.calls_user_code = True  # Whether the last plan calls any of the user's code.
         self.outdated = False  # Whether the cache holds what the last plan no longer asks for.
-        self.shelves: dict[int, tuple[object, Any]] = {}  # The device's caches, by their places in the plan.
+        self.device_caches: dict[int, tuple[object, Any]] = {}  # The device's caches, by their places in the plan.
         self._kept: list[tuple[object, Any]] = []
         self._place = 0
         self._watched: list[Callable[[], bool]] = []
 
     def __getstate__(self) -> dict[str, object]:
         """What is on the device stays with this process."""
-        return vars(self) | {"shelves": {}}
+        return vars(self) | {"device_caches": {}}
 
     def restart(self) -> Planning:
         """Begin the next plan, whose calls of `keep` are matched in turn with those of the last."""
@@ -103,14 +103,14 @@ class Planning:
         """Whether all that the plan has copied is still the same."""
         return all(map(operator.call, self._watched))
 
-    def shelf(self, source: object, make: Callable[[], T]) -> T:
+    def device_cache(self, source: object, make: Callable[[], T]) -> T:
         """As `keep`, for a cache on the device. One that no longer serves is dropped."""
         place = self._place
         token = self.keep(source, object)
-        if self.shelves.get(place, (None,))[0] is not token:
-            self.shelves.pop(place, None)
-            self.shelves[place] = token, make()
-        return self.shelves[place][1]
+        if self.device_caches.get(place, (None,))[0] is not token:
+            self.device_caches.pop(place, None)
+            self.device_caches[place] = token, make()
+        return self.device_caches[place][1]
 
     def keep(self, source: object, make: Callable[[], T], *, cached: bool = False) -> T:
         """`make()`, or the last plan's result at this point if `source` equals what it was then.

@@ -14,9 +14,9 @@ from feedline.core.batch import Batch, Indices
 from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
-from feedline.imaging.canvas import Canvas, resolve
 from feedline.imaging.images import Transformed
 from feedline.imaging.program import Program
+from feedline.imaging.renderer import Renderer, resolve
 
 _PROBES = 64  # Images that go into the identity.
 
@@ -74,7 +74,7 @@ class ImageArray(Transformed):
 
         return take
 
-    def _paint(self, canvas: Canvas, indices: Indices) -> None:
+    def _render(self, renderer: Renderer, indices: Indices) -> None:
         # The view is not kept, since torch moves a tensor's memory when it shares it with a process.
         array = self.data.numpy() if type(self.data) is torch.Tensor else self.data
-        canvas.paint_rows(array[:, None] if array.ndim == 3 else array.transpose(0, 3, 1, 2), indices)
+        renderer.render_rows(array[:, None] if array.ndim == 3 else array.transpose(0, 3, 1, 2), indices)

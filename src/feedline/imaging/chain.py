@@ -12,8 +12,8 @@ from PIL import Image
 
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
-from feedline.imaging.canvas import Canvas, as_sample
 from feedline.imaging.program import Kind, Program, fuse
+from feedline.imaging.renderer import Renderer, as_sample
 from feedline.imaging.steps import Steps, flatten, read, with_fresh_draws
 from feedline.imaging.watching import watch
 from feedline.kernels.decode import Pixels
@@ -39,7 +39,7 @@ def _pixels(image: Any, channels: int) -> Pixels:
 
 
 def stack_unnormalized(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tuple[Pixels, Any] | None:
-    """The images as one array, and the tone that `chain` would give them. None unless that is all it would do."""
+    """The images as one array, and the normalization that `chain` makes. None if it would do anything more."""
     forms = set(map(_form, images))
     if len(forms) > 1 or (form := forms.pop()) is None:
         return None
@@ -49,14 +49,14 @@ def stack_unnormalized(images: Sequence[Any], chain: tuple[Steps | None, ...]) -
     whole = program.length == len(chain) and program.kind == "floats" and program.channels == channels
     if not whole or len({each.shape for each in pixels}) > 1:
         return None
-    return np.stack(pixels, out=buffers.empty((len(pixels), *pixels[0].shape), np.uint8)), program.tone
+    return np.stack(pixels, out=buffers.empty((len(pixels), *pixels[0].shape), np.uint8)), program.normalization
 
 
 def run_program(program: Program, pixels: Pixels) -> Any:
-    canvas = Canvas(program, _ALONE)
-    canvas.records = with_fresh_draws(program.records, program.random)
-    canvas.paint_pixels(0, pixels)
-    return as_sample(canvas.out[0], program)
+    renderer = Renderer(program, _ALONE)
+    renderer.records = with_fresh_draws(program.records, program.random)
+    renderer.render_pixels(0, pixels)
+    return as_sample(renderer.out[0], program)
 
 
 class Chain:

@@ -19,8 +19,8 @@ from feedline.core.destination import Destination, Unnormalized
 from feedline.core.errors import locate, missing_extra
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
-from feedline.imaging.canvas import resolve
 from feedline.imaging.program import Program
+from feedline.imaging.renderer import resolve
 from feedline.kernels import ops, placing
 
 Views = NDArray[Any]
@@ -34,25 +34,27 @@ def gpu_module(name: str) -> Any:
         raise missing_extra("cuda", error) from error
 
 
-class Toned(ArrayBatch):
+class UnnormalizedBatch(ArrayBatch):
     """Bytes that become floats once they are on the device."""
 
-    def __init__(self, data: Any, tone: Any) -> None:
+    def __init__(self, data: Any, normalization: Any) -> None:
         super().__init__(data)
-        self.tone = tuple(map(tuple, np.asarray(tone).tolist()))
+        self.normalization = tuple(map(tuple, np.asarray(normalization).tolist()))
 
     def collate(self) -> Unnormalized:
-        return Unnormalized(super().collate(), self.tone)
+        return Unnormalized(super().collate(), self.normalization)
 
     def rows(self) -> list[Any]:
         return list(self.collate().finished())
 
     def cut(self, start: int, stop: int) -> Batch:
-        return Toned(self.data[start:stop], self.tone)
+        return UnnormalizedBatch(self.data[start:stop], self.normalization)
 
     def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
-        merged = super().merge(parts, places) if all(part.tone == self.tone for part in parts) else None
-        return Toned(merged.data, self.tone) if isinstance(merged, ArrayBatch) else None
+        merged = (
+            super().merge(parts, places) if all(part.normalization == self.normalization for part in parts) else None
+        )
+        return UnnormalizedBatch(merged.data, self.normalization) if isinstance(merged, ArrayBatch) else None
 
 
 def as_bytes(program: Program, done: int | None = None) -> Program:
@@ -62,7 +64,21 @@ def as_bytes(program: Program, done: int | None = None) -> Program:
 
 
 def can_render(program: Program, done: int) -> bool:
-    return program.kind != "pil" and program.size is not None and placing.fits(program.steps[done:])
+    """Whether the GPU kernel can run the steps after the first `done`: one resize at most, and no padding before it."""
+    resized = False
+    fills: set[tuple[float, ...]] = set()  # A row of `placing` has room for one.
+    for step in program.steps[done:]:
+        if step.op in ops.RESIZES:
+            if resized or fills or step.method not in (ops.BILINEAR, ops.BICUBIC):
+                return False
+            resized = True
+        elif step.op in (ops.PAD, ops.CENTER_CROP) or (step.op == ops.RANDOM_CROP and any(step.args)):
+            if step.method != ops.CONSTANT:
+                return False
+            fills.add(step.fill)
+        elif step.op not in (ops.RANDOM_CROP, ops.HFLIP, ops.VFLIP):
+            return False
+    return program.kind != "pil" and program.size is not None and len(fills) <= 1
 
 
 def _refuse(program: Program, view: Any, seed: int, position: int) -> None:
@@ -70,12 +86,12 @@ def _refuse(program: Program, view: Any, seed: int, position: int) -> None:
     resolve(program.records, seed, position, int(view["height"]), int(view["width"]), int(view["steps_done"]))
 
 
-def _tone_and_fills(program: Program, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _normalization_and_fills(program: Program, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Both in one copy. The kernel loads a fill even where nothing is padded, so there is always a spare one."""
-    tone = np.resize(program.tone, (3, 3))
-    both = np.concatenate([tone, program.records["fill"], np.zeros((1, 3))], dtype=np.float32)
+    normalization = np.resize(program.normalization, (3, 3))
+    both = np.concatenate([normalization, program.records["fill"], np.zeros((1, 3))], dtype=np.float32)
     sent = torch.from_numpy(both).to(device)
-    return sent[: len(tone)], sent[len(tone) :]
+    return sent[: len(normalization)], sent[len(normalization) :]
 
 
 def render(program: Program, views: Views, key: RandomKey, device: torch.device, name: Callable[[int], str]) -> Batch:
@@ -90,10 +106,10 @@ def render(program: Program, views: Views, key: RandomKey, device: torch.device,
             raise locate(error, name(bad)) from None
     steps = program.steps[views["steps_done"].min() :]
     cubic = any(step.op in ops.RESIZES and step.method == ops.BICUBIC for step in steps)
-    tone, fills = _tone_and_fills(program, device)
+    normalization, fills = _normalization_and_fills(program, device)
     dtype = torch.float32 if program.kind == "floats" else torch.uint8
     out = torch.empty((len(views), program.channels, *program.size), dtype=dtype, device=device)
-    gpu_module("gpu").render(torch.from_numpy(table).to(device), fills, tone, cubic, out)
+    gpu_module("gpu").render(torch.from_numpy(table).to(device), fills, normalization, cubic, out)
     return ArrayBatch(out)
 
 
@@ -110,7 +126,7 @@ def views_of_rows(images: torch.Tensor, indices: Indices, done: int) -> Views:
     return views
 
 
-class Shelf:
+class DeviceCache:
     """Decoded images in the device's memory, first come first served. The table stays on the host."""
 
     def __init__(self, destination: Destination, length: int) -> None:
@@ -141,13 +157,13 @@ class Shelf:
 
 
 class _Files:
-    """Stands in for a canvas, and keeps the encoded files that it is given."""
+    """Stands in for a renderer, and keeps the encoded files that it is given."""
 
     def __init__(self) -> None:
         self.files: list[np.ndarray] = []
         self.exif = True
 
-    def paint_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
+    def render_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
         self.files += [np.frombuffer(ctypes.string_at(*span), np.uint8) for span in spans.tolist()]
         self.exif = exif
 
@@ -179,12 +195,12 @@ def _joined(parts: list[Any], views: list[tuple[int, ...]], device: torch.device
 class DeviceImages:
     """The CPU makes the steps before `done` for the images that it decodes: the fixed ones for a cache, else all."""
 
-    def __init__(self, images: Any, destination: Destination, shelf: Shelf | None) -> None:
-        self._images, self._destination, self._shelf = images, destination, shelf
+    def __init__(self, images: Any, destination: Destination, cache: DeviceCache | None) -> None:
+        self._images, self._destination, self._cache = images, destination, cache
         program = images.program
-        self._done = len(program.steps) if shelf is None else program.fixed
+        self._done = len(program.steps) if cache is None else program.fixed
         # A cache holds images after their fixed steps, and the decoder cannot make those.
-        self.decodes = bool(destination.share) and can_render(program, 0) and (shelf is None or not self._done)
+        self.decodes = bool(destination.share) and can_render(program, 0) and (cache is None or not self._done)
 
     def _decode(self, indices: Indices, hardware: bool) -> tuple[Indices, list[Any], list[Any]]:
         """Which of them the device could decode, their pixels, and their views."""
@@ -199,14 +215,14 @@ class DeviceImages:
         """Their pixels after the CPU's steps, and their views."""
         program = as_bytes(self._images.program, self._done)
         if program.size:
-            pixels = list(self._images._canvas(program, indices, key).out)
+            pixels = list(self._images._rendered(program, indices, key).out)
         else:
-            # A canvas is as large as its first image times its count, so images of unknown sizes go one by one,
+            # A renderer is as large as its first image times its count, so images of unknown sizes go one by one,
             # and not into slots of every size that the pool would keep.
             singles = [slice(number, number + 1) for number in range(len(indices))]
             token = buffers.current_pool.set(None)
             try:
-                pixels = [self._images._canvas(program, indices[one], key.select(one)).out[0] for one in singles]
+                pixels = [self._images._rendered(program, indices[one], key.select(one)).out[0] for one in singles]
             finally:
                 buffers.current_pool.reset(token)
         return pixels, [_view(0, image.shape, image.strides, self._done) for image in pixels]
@@ -220,19 +236,19 @@ class DeviceImages:
         return [(True, hardware), (False, ~hardware & (lots < 1))]
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
-        device, shelf = self._destination.device, self._shelf
-        if shelf is None:
+        device, cache = self._destination.device, self._cache
+        if cache is None:
             views = np.zeros(len(indices), ops.VIEW)
         else:
             stamps = self._images._stamps(indices)
-            views = shelf.look_up(indices, stamps)
+            views = cache.look_up(indices, stamps)
         blobs = []  # Views own nothing. Once the kernel is launched, the order of the stream keeps the memory safe.
 
         def add(places: Indices, parts: list[Any], their_views: list[Any]) -> None:
             blob, views[places] = _joined(parts, their_views, device)
             blobs.append(blob)
-            if shelf is not None:
-                shelf.keep(indices[places], stamps[places], views[places], blob)
+            if cache is not None:
+                cache.keep(indices[places], stamps[places], views[places], blob)
 
         for hardware, chosen in self._shares(indices):
             if len(places := np.flatnonzero(chosen & (views["address"] == 0))):

@@ -17,10 +17,10 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Planning, SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
-from feedline.imaging.canvas import STAGING_BYTES, Canvas, load_kernels
 from feedline.imaging.chain import Chain
 from feedline.imaging.images import Images, names
 from feedline.imaging.program import Kind
+from feedline.imaging.renderer import STAGING_BYTES, Renderer, load_kernels
 from feedline.kernels import files
 from feedline.storage.paths import PathList
 
@@ -58,7 +58,7 @@ def all_grey(paths: PathList) -> bool:
     return True
 
 
-def paint_files(canvas: Canvas, paths: PathList, indices: Indices, start: int, stop: int, exif: bool) -> None:
+def render_files(renderer: Renderer, paths: PathList, indices: Indices, start: int, stop: int, exif: bool) -> None:
     staging = buffers.empty((STAGING_BYTES,), np.uint8)
     spans = np.empty((stop - start, 2), np.int64)
     while start < stop:
@@ -68,7 +68,7 @@ def paint_files(canvas: Canvas, paths: PathList, indices: Indices, start: int, s
             data = np.frombuffer(Path(paths[int(indices[start])]).read_bytes(), np.uint8)
             spans[0] = buffers.address_of(data), len(data)
             count = 1
-        canvas.paint_encoded(start, spans[:count], exif)
+        renderer.render_encoded(start, spans[:count], exif)
         start += count
 
 
@@ -107,10 +107,10 @@ class ImageFiles(Images):
         paths, numbers = self._packed(indices)
         return files.stamp_files(paths.names, paths.starts, numbers)
 
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
+    def _read(self, renderer: Renderer, indices: Indices, start: int, stop: int) -> None:
         numbers = indices.copy()
         paths, numbers[start:stop] = self._packed(indices[start:stop])
-        paint_files(canvas, paths, numbers, start, stop, self.exif)
+        render_files(renderer, paths, numbers, start, stop, self.exif)
 
 
 class LoadedFiles:

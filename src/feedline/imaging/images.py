@@ -15,11 +15,12 @@ from feedline.core.errors import locate
 from feedline.core.indexed import Planning, SlowPath, Traits, in_range
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
-from feedline.imaging.canvas import Canvas, load_kernels
 from feedline.imaging.chain import Chain, stack_unnormalized
 from feedline.imaging.program import Kind, Program, fuse
+from feedline.imaging.renderer import Renderer, load_kernels
 from feedline.imaging.steps import Operation, flatten, read
-from feedline.kernels import ops, shelf
+from feedline.kernels import jpeg, ops, png
+from feedline.kernels.cache import look_up, reserve
 
 _PIECE = 16  # Images rendered at once for a step that is called one by one, if their size is known.
 
@@ -67,31 +68,34 @@ class Transformed(ABC):
         """Where an error is."""
 
     @abstractmethod
-    def _paint(self, canvas: Canvas, indices: Indices) -> None: ...
+    def _render(self, renderer: Renderer, indices: Indices) -> None: ...
 
     def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
         """What renders a batch on the device, if that can be done."""
         return None
 
     @property
-    def _tones_later(self) -> bool:
+    def _normalizes_on_device(self) -> bool:
         erases = any(step.op == ops.ERASE for step in self.program.steps)  # It writes values that are not bytes.
         return self.destination is not None and self.program.kind == "floats" and not erases
 
     def _way_there(self) -> str:
         if self._there():
             return "rendered on"
-        return "sent as bytes to" if self._tones_later else "sent as they are to"
+        return "sent as bytes to" if self._normalizes_on_device else "sent as they are to"
 
-    def traits(self) -> Traits:
+    def _notes(self) -> list[str]:
         notes = [f"images, fused: {', '.join(filter(None, [self.origin, self.fused]))}"]
         if self.rest:
             notes.append(f"image by image: {names(self.rest)}")
         elif self.destination is not None:
             notes.append(f"images are {self._way_there()} {self.destination.device}")
+        return notes
+
+    def traits(self) -> Traits:
         advice = "is not fused, and runs image by image. Use a step that is fused, or put it after those that are."
         user_code = (SlowPath(f"the transform {names(self.rest[:1])}", advice),) if self.rest else ()
-        return Traits(tuple(notes), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
+        return Traits(tuple(self._notes()), user_code, sample_bytes=1 << 20, draws=bool(self.program.random))
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
         indices = in_range(indices, len(self))
@@ -106,18 +110,20 @@ class Transformed(ABC):
         if self.destination is not None and not self.rest:
             if (there := self._there()) is not None:
                 return there(indices, key)
-            if self._tones_later and program.size:
-                return device.Toned(self._canvas(device.as_bytes(program), indices, key).out, program.tone)
-        return self._canvas(program, indices, key).finish()
+            if self._normalizes_on_device and program.size:
+                return device.UnnormalizedBatch(
+                    self._rendered(device.as_bytes(program), indices, key).out, program.normalization
+                )
+        return self._rendered(program, indices, key).finish()
 
     def _namer(self, indices: Indices) -> Callable[[int], str]:
         """`_name`, by an image's number in the batch."""
         return lambda number: self._name(int(indices[number]))
 
-    def _canvas(self, program: Program, indices: Indices, key: RandomKey) -> Canvas:
-        canvas = Canvas(program, key, self._namer(indices))
-        self._paint(canvas, indices)
-        return canvas
+    def _rendered(self, program: Program, indices: Indices, key: RandomKey) -> Renderer:
+        renderer = Renderer(program, key, self._namer(indices))
+        self._render(renderer, indices)
+        return renderer
 
     def _run(self, chain: Chain, index: int, image: Any, start: int, stop: int | None) -> Any:
         try:
@@ -153,8 +159,8 @@ class Transformed(ABC):
         samples = list(self._samples(indices, key, end))
         if end is None:
             return Rows(samples)
-        if (untoned := stack_unnormalized(samples, self.chain.steps[end:])) is not None:
-            return device.Toned(*untoned)
+        if (stacked := stack_unnormalized(samples, self.chain.steps[end:])) is not None:
+            return device.UnnormalizedBatch(*stacked)
         pairs = zip(indices.tolist(), samples, strict=True)
         return Rows([self._run(self.chain, index, sample, end, None) for index, sample in pairs])
 
@@ -187,9 +193,12 @@ class Images(Transformed):
         cache = None
         if there.budget and content is not None and device.can_render(program, program.fixed):
             cached = content, program.steps[: program.fixed], program.channels
-            cache = planning.shelf(cached, lambda: device.Shelf(there, len(self)))
+            cache = planning.device_cache(cached, lambda: device.DeviceCache(there, len(self)))
         images = device.DeviceImages(weakref.proxy(self), there, cache)  # A cycle would hold the device's memory.
         return images if cache is not None or images.decodes else None
+
+    def _notes(self) -> list[str]:
+        return [*super()._notes(), *filter(None, [jpeg.fallback(), png.fallback()])]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_device": None}
@@ -202,28 +211,28 @@ class Images(Transformed):
         """For each image a number that changes when it does. 0 keeps it out of the cache."""
 
     @abstractmethod
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
-        """Paint the images `indices[start:stop]`."""
+    def _read(self, renderer: Renderer, indices: Indices, start: int, stop: int) -> None:
+        """Render the images `indices[start:stop]`."""
 
     def _reserve_table(self) -> int:
         assert self.arena is not None
         self.arena.open()
-        return shelf.reserve(self.arena.room, 8 * len(self))
+        return reserve(self.arena.room, 8 * len(self))
 
-    def _paint(self, canvas: Canvas, indices: Indices) -> None:
+    def _render(self, renderer: Renderer, indices: Indices) -> None:
         # The cache holds images after the fixed steps, so it cannot serve a program that lacks them.
-        if not self.table or canvas.program.steps[: self.program.fixed] != self.program.steps[: self.program.fixed]:
-            self._read(canvas, indices, 0, len(indices))
+        if not self.table or renderer.program.steps[: self.program.fixed] != self.program.steps[: self.program.fixed]:
+            self._read(renderer, indices, 0, len(indices))
             return
         assert self.arena is not None
-        misses = shelf.look_up(self.arena.address, self.table, indices, self._stamps(indices), canvas.views)
+        misses = look_up(self.arena.address, self.table, indices, self._stamps(indices), renderer.views)
         if not misses:
-            canvas.paint(0, len(indices))
+            renderer.render(0, len(indices))
             return
-        # Where each run of misses starts and stops. This comes first, since painting clears the addresses of the hits.
-        edges = np.flatnonzero(np.diff(canvas.views["address"] == 0, prepend=False, append=False))
-        canvas.paint(0, len(indices))
+        # Where each run of misses starts and stops. This comes first, since rendering clears the addresses of the hits.
+        edges = np.flatnonzero(np.diff(renderer.views["address"] == 0, prepend=False, append=False))
+        renderer.render(0, len(indices))
         if not self.arena.full:
-            canvas.keep_in(self.arena.room, self.program.fixed)
+            renderer.keep_in(self.arena.room, self.program.fixed)
         for start, stop in edges.reshape(-1, 2).tolist():
-            self._read(canvas, indices, start, stop)
+            self._read(renderer, indices, start, stop)

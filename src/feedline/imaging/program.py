@@ -65,7 +65,7 @@ class Program:
         return as_records(self.steps)
 
     @functools.cached_property
-    def tone(self) -> NDArray[np.float32]:
+    def normalization(self) -> NDArray[np.float32]:
         """The scale, mean and std of each channel. It has no rows if the pixels stay bytes."""
         if self.kind != "floats":
             return np.empty((0, 3), np.float32)

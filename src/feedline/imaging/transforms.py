@@ -14,8 +14,8 @@ from PIL import Image
 
 from feedline.core.indexed import is_unpatched
 from feedline.imaging import unfused
-from feedline.imaging.canvas import load_kernels
 from feedline.imaging.chain import Chain
+from feedline.imaging.renderer import load_kernels
 from feedline.imaging.steps import PADDINGS, Operation, Steps, borders, floats, read_as
 from feedline.kernels import ops
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageEnhance
 from torch.nn import functional
 
-from feedline.imaging.canvas import resolve
+from feedline.imaging.renderer import resolve
 from feedline.imaging.steps import PADDINGS, Operation, Steps, as_records, random_steps, with_fresh_draws
 from feedline.kernels import ops
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ def _in_place(image: Any, data: bytes) -> NDArray[np.uint8] | None:
 
 
 @functools.cache
-def _webp_decoder() -> Any:
-    """That of the libwebp which Pillow links, unless the wheel hides it."""
+def _webp_decoder() -> Callable[[bytes, int, int, int, int], int | None] | None:
+    """The decoder of the libwebp that Pillow links, or None if the wheel hides it."""
     from PIL import _webp
 
     decoder = getattr(ctypes.CDLL(_webp.__file__), "WebPDecodeRGBInto", None)

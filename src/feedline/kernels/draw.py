@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.kernels import ops
 from feedline.kernels.jit import helper, kernel
+from feedline.kernels.ops import Records, StepRecord
 
 _TRIES = 10  # Boxes to draw before giving up on finding one that fits.
 _SIDE_LIMIT = 2**30  # Below it, a row's number fits in 32 bits and an image's bytes in 64.
@@ -31,7 +30,7 @@ def uniform(key: np.uint64, number: np.uint64) -> float:
 
 
 @helper
-def _push(moves: NDArray[Any], op: np.int64, box: tuple[int, int, int, int], amount: float) -> None:
+def _push(moves: Records, op: np.int64, box: tuple[int, int, int, int], amount: float) -> None:
     """Append a move. The last record counts the moves, and holds the number of the current step."""
     tally = moves[len(moves) - 1]
     move = moves[tally.op]
@@ -41,7 +40,7 @@ def _push(moves: NDArray[Any], op: np.int64, box: tuple[int, int, int, int], amo
 
 
 @helper
-def _resized(step: Any, height: int, width: int) -> tuple[int, int]:
+def _resized(step: StepRecord, height: int, width: int) -> tuple[int, int]:
     target, most = int(step.args[0]), int(step.args[1])
     if target == 0 and most == 0:
         return step.height, step.width
@@ -54,7 +53,7 @@ def _resized(step: Any, height: int, width: int) -> tuple[int, int]:
 
 
 @helper
-def _random_box(step: Any, key: np.uint64, height: int, width: int, erasing: bool) -> tuple[int, int, int, int]:
+def _random_box(step: StepRecord, key: np.uint64, height: int, width: int, erasing: bool) -> tuple[int, int, int, int]:
     """A box of random area and aspect ratio that fits in the image, or one of height -1."""
     args = step.args
     low, high = math.log(args[2]), math.log(args[3])
@@ -73,7 +72,7 @@ def _random_box(step: Any, key: np.uint64, height: int, width: int, erasing: boo
 
 
 @helper
-def _central_box(step: Any, height: int, width: int) -> tuple[int, int, int, int]:
+def _central_box(step: StepRecord, height: int, width: int) -> tuple[int, int, int, int]:
     """The largest box in the middle whose aspect ratio is allowed."""
     low, high = min(step.args[2], step.args[3]), max(step.args[2], step.args[3])
     h, w = height, width
@@ -85,7 +84,7 @@ def _central_box(step: Any, height: int, width: int) -> tuple[int, int, int, int
 
 
 @helper
-def _jitter(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: int) -> None:
+def _jitter(step: StepRecord, key: np.uint64, moves: Records, height: int, width: int) -> None:
     order = int(uniform(key, np.uint64(4)) * 24)  # One of the 24 orders of four adjustments.
     waiting = 0x3210  # Those not yet made, one per hexadecimal digit.
     for remaining in range(4, 0, -1):
@@ -101,7 +100,7 @@ def _jitter(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: 
 
 
 @helper
-def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, width: int) -> tuple[int, int]:
+def _resolve_step(step: StepRecord, key: np.uint64, moves: Records, height: int, width: int) -> tuple[int, int]:
     """Append the moves of one step. Returns the new size, which is not positive if the image is too small."""
     op, args = step.op, step.args
     h, w = step.height, step.width
@@ -157,13 +156,13 @@ def _resolve_step(step: Any, key: np.uint64, moves: NDArray[Any], height: int, w
 
 
 @helper
-def new_moves(steps: NDArray[Any]) -> NDArray[Any]:
+def new_moves(steps: Records) -> Records:
     return np.empty(ops.MOVES_PER_STEP * len(steps) + 1, ops.MOVE)
 
 
 @helper
 def resolve(
-    steps: NDArray[Any], start: int, stop: int, key: np.uint64, height: int, width: int, moves: NDArray[Any]
+    steps: Records, start: int, stop: int, key: np.uint64, height: int, width: int, moves: Records
 ) -> tuple[int, int, int]:
     """Fill `moves` for `steps[start:stop]`. Returns their number and the size of the result.
 
@@ -182,7 +181,7 @@ def resolve(
 
 
 @helper
-def source_window(moves: NDArray[Any], count: int, height: int, width: int) -> tuple[int, int, int, int]:
+def source_window(moves: Records, count: int, height: int, width: int) -> tuple[int, int, int, int]:
     """The top, left, height and width of the part of an image that the first `count` moves can read."""
     mirrored = count > 0 and moves[0].op == ops.HFLIP
     first = 1 if mirrored else 0
@@ -203,7 +202,7 @@ def source_window(moves: NDArray[Any], count: int, height: int, width: int) -> t
 
 @kernel
 def resolve_one(
-    steps: NDArray[Any], start: int, seed: int, position: int, height: int, width: int, moves: NDArray[Any]
+    steps: Records, start: int, seed: int, position: int, height: int, width: int, moves: Records
 ) -> tuple[int, int, int]:
     """`resolve` for the image at `position`, with the draws that rendering it would make."""
     key = scramble(np.uint64(seed), np.uint64(position))

@@ -69,7 +69,7 @@ def _to_byte(total: tl.tensor, weights: tl.tensor) -> tl.tensor:
 def _render(
     table: tl.tensor,
     fills: tl.tensor,
-    tone: tl.tensor,
+    normalization: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -115,17 +115,19 @@ def _render(
 
         value = tl.where(inside, _to_byte(total, weights), tl.load(fills + 3 * tl.load(row + _FILLING) + channel))
         if FLOATS:
-            own = tone + 3 * channel
+            own = normalization + 3 * channel
             scale, mean, std = tl.load(own), tl.load(own + 1), tl.load(own + 2)
             value = (value / scale - mean) / std
         target = out + (image * CHANNELS + channel) * height * width + spot
         tl.store(target, value.to(out.dtype.element_ty), mask=spot < height * width)
 
 
-def render(table: torch.Tensor, fills: torch.Tensor, tone: torch.Tensor, cubic: bool, out: torch.Tensor) -> None:
+def render(
+    table: torch.Tensor, fills: torch.Tensor, normalization: torch.Tensor, cubic: bool, out: torch.Tensor
+) -> None:
     """`table` is from `placing.place`, and `fills` has three values for each step. `out` is bytes or floats, NCHW."""
     count, channels, height, width = out.shape
     # One axis, since CUDA ends the others at 65,535 blocks, which is less than an image of 4096x4096.
     grid = (count * triton.cdiv(height * width, _BLOCK),)
     with _launching:
-        _render[grid](table, fills, tone, out, height, width, channels, cubic, out.is_floating_point(), _BLOCK)
+        _render[grid](table, fills, normalization, out, height, width, channels, cubic, out.is_floating_point(), _BLOCK)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from nvidia import nvimgcodec
 
 from feedline.core.memory.buffers import address_of
@@ -20,7 +20,7 @@ _ON_HOST = -99999  # The library's number for no GPU.
 
 
 @functools.cache
-def _decoder(device: torch.device, hardware: bool) -> tuple[Any, threading.Lock]:
+def _decoder(device: torch.device, hardware: bool) -> tuple[nvimgcodec.Decoder, threading.Lock]:
     kind = nvimgcodec.BackendKind
     if device.type == "cuda":
         index = device.index
@@ -32,7 +32,7 @@ def _decoder(device: torch.device, hardware: bool) -> tuple[Any, threading.Lock]
     return nvimgcodec.Decoder(index, backends=backends, options=":fancy_upsampling=1"), threading.Lock()
 
 
-def _parsed(data: np.ndarray) -> tuple[Any, int] | None:
+def _parsed(data: NDArray[np.uint8]) -> tuple[nvimgcodec.CodeStream, int] | None:
     """The code stream and EXIF orientation of a whole, baseline, grey or colour JPEG of a permitted size."""
     whole, orientation = whole_and_orientation(address_of(data), len(data))
     if not whole:
@@ -45,7 +45,9 @@ def _parsed(data: np.ndarray) -> tuple[Any, int] | None:
     return (stream, orientation) if usable else None
 
 
-def decode(files: Sequence[np.ndarray], device: torch.device, hardware: bool) -> list[tuple[torch.Tensor, int] | None]:
+def decode(
+    files: Sequence[NDArray[np.uint8]], device: torch.device, hardware: bool
+) -> list[tuple[torch.Tensor, int] | None]:
     """Each file as it is stored, in rows of RGB pixels, and its EXIF orientation. None leaves one to the CPU."""
     results: list[tuple[torch.Tensor, int] | None] = [None] * len(files)
     parsed = {number: pair for number, data in enumerate(files) if (pair := _parsed(data)) is not None}

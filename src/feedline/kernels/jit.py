@@ -8,9 +8,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import numba
+from numba.core.dispatcher import Dispatcher
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Numba checks only a kernel's own file before it reuses compiled code, although that code includes the kernels
 # it calls in other files. A digest of them all, in the cache entry's name, keeps stale code from loading.
@@ -19,7 +23,7 @@ _SOURCES = hashlib.blake2b(
 ).hexdigest()
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[P, T]) -> Callable[P, T]:
     """Compile `function` on first use, for calls from Python. The result is kept on disk."""
     function.__qualname__ += f"_{_SOURCES}"
     try:
@@ -28,6 +32,6 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., object]) -> Dispatcher:
     """Compile `function` into the kernels that call it. Calling it from Python crashes the interpreter."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -6,22 +6,25 @@ about is declined, and left to Pillow.
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
+import functools
 
 import numpy as np
 from numba import types
+from numba.core.typing import Signature
 from numpy.typing import NDArray
-from PIL import features
+from PIL import _imaging, features
 
 from feedline.kernels.draw import new_moves, resolve, scramble, source_window
-from feedline.kernels.foreign import bind, jump_back, set_jump
+from feedline.kernels.foreign import bind, fall_back, jump_back, set_jump
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import bytes_at, ints_at, words_at
+from feedline.kernels.ops import Records, ViewRecord
 
 _word, _int = types.int64, types.int32
 
 
-def _libjpeg(name: str, signature: Any) -> Any:
+def _libjpeg(name: str, signature: Signature) -> types.ExternalFunction:
     return bind("PIL._imaging", f"jpeg_{name}", signature)
 
 
@@ -38,15 +41,49 @@ _read = _libjpeg("read_scanlines", _int(_word, _word, _int))
 _find_byte = types.ExternalFunction("memchr", _word(_word, _int, _word))
 
 # The version and struct size of the two interfaces that libjpeg-turbo is built with. It checks both itself.
-INTERFACE = {"6.2": (62, 632), "8.0": (80, 656)}.get(features.version_codec("jpg") or "")
-AVAILABLE = INTERFACE is not None and _crop is not None and int((features.version("libjpeg_turbo") or "0")[0]) >= 3
+INTERFACE = {"6.2": (62, 632), "8.0": (80, 656)}.get(features.version_codec("jpg") or "", (0, 0))
+AVAILABLE = INTERFACE != (0, 0) and _crop is not None and int((features.version("libjpeg_turbo") or "0")[0]) >= 3
 
 _CLIENT_DATA, _WIDTH, _HEIGHT, _COMPONENTS = 24, 48, 52, 56  # In `jpeg_decompress_struct`, the same in both.
 _HANDLER, _JUMP, _ARGUMENTS, _STATE_BYTES = 1024, 1280, 1792, 2048  # Where the rest of our state follows it.
+_ON_ERROR, _ON_WARNING = 0, 2  # The words of `jpeg_error_mgr` that hold `error_exit` and `output_message`.
+# The header of a colour image, 5 high and 7 wide. The stray byte after its first marker makes libjpeg warn once.
+_PROBE = bytes.fromhex("ffd8 2a ffc0 0011 08 0005 0007 03 011100 021100 031100 ffda 000c 03 0100 0200 0300 003f00")
 _APP1, _SCAN, _END = 0xE1, 0xDA, 0xD9  # Markers.
 _EXIF = int.from_bytes(b"Exif")
 _ORIENTATION_TAG, _LONG_TYPE = 0x112, 4  # In an EXIF directory.
 _DECLINED, _DECODED = -1, 0  # A positive status is the room that the image needs and the buffer lacks.
+
+
+@functools.cache
+def _has_known_layout(version: int, size: int) -> bool:
+    """Read one header as the kernel would, and see that every field that the kernel uses is where it expects.
+
+    This goes through ctypes, so it compiles nothing. Its callbacks return instead of jumping, since a jump through
+    a misplaced field would crash.
+    """
+    library, state = ctypes.CDLL(_imaging.__file__), (ctypes.c_int64 * (_STATE_BYTES // 8))()
+    heard: list[int] = []
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    callbacks = {word: callback(lambda _, word=word: heard.append(word)) for word in (_ON_ERROR, _ON_WARNING)}
+    library.jpeg_std_error(ctypes.byref(state, _HANDLER))
+    for word, function in callbacks.items():
+        state[_HANDLER // 8 + word] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    state[0], state[_CLIENT_DATA // 8] = ctypes.addressof(state) + _HANDLER, _JUMP
+    library.jpeg_CreateDecompress(state, version, ctypes.c_size_t(size))
+    if not heard:  # It reports an error if the version or the size is not its own.
+        library.jpeg_mem_src(state, _PROBE, ctypes.c_ulong(len(_PROBE)))
+        library.jpeg_read_header(state, 1)
+    found = [ctypes.c_int32.from_buffer(state, field).value for field in (_CLIENT_DATA, _HEIGHT, _WIDTH, _COMPONENTS)]
+    library.jpeg_destroy_decompress(state)
+    return heard == [_ON_WARNING] and found == [_JUMP, 5, 7, 3]
+
+
+def fallback() -> str | None:
+    """None if `decode_jpegs` may be called. Otherwise a note that says why not."""
+    if not AVAILABLE:
+        return fall_back("JPEG", "it does not bring a libjpeg-turbo 3 or later that we can call")
+    return None if _has_known_layout(*INTERFACE) else fall_back("JPEG", "its libjpeg has a layout that we do not know")
 
 
 @helper
@@ -110,7 +147,7 @@ def _survey(file: int, size: int) -> tuple[int, int]:
 @helper
 def _open(state: int, file: int, size: int, interface: tuple[int, int]) -> bool:
     words_at(state)[0] = _error_handler(state + _HANDLER)
-    words_at(state + _HANDLER)[0] = words_at(state + _HANDLER)[2] = jump_back()  # On an error, and on a warning.
+    words_at(state + _HANDLER)[_ON_ERROR] = words_at(state + _HANDLER)[_ON_WARNING] = jump_back()
     words_at(state + _CLIENT_DATA)[0] = state + _JUMP
     if set_jump(state + _JUMP):
         return False
@@ -137,7 +174,7 @@ def _decode(state: int, top: int, rows: int, target: int, stride: int) -> bool:
 
 @helper
 def _decode_window(
-    state: int, view: Any, orientation: int, window: tuple[int, int, int, int], free: int, end: int
+    state: int, view: ViewRecord, orientation: int, window: tuple[int, int, int, int], free: int, end: int
 ) -> tuple[int, int]:
     """`view` has the upright size, and `window` is upright too. Returns the status and the bytes needed."""
     top, left, rows, columns = window
@@ -174,10 +211,10 @@ def _decode_window(
 def decode_jpegs(
     spans: NDArray[np.int64],
     buffer: NDArray[np.uint8],
-    views: NDArray[Any],
+    views: Records,
     most_pixels: int,
     options: tuple[tuple[int, int], bool, bool],
-    draws: tuple[NDArray[Any], int, NDArray[np.int64]],
+    draws: tuple[Records, int, NDArray[np.int64]],
 ) -> tuple[int, int]:
     """As `png.decode_pngs`. A view's pixels are there only where the steps will look.
 

@@ -1,4 +1,4 @@
-"""The records that planners and kernels exchange.
+"""The records that the Python side and the kernels exchange.
 
 A *step* is a transform before any draw, such as "a random crop of 224". For one image and one key, the steps
 resolve to *moves*, such as "crop at row 3, column 17". A *view* says where one decoded image lies in memory.
@@ -6,7 +6,10 @@ resolve to *moves*, such as "crop at row 3, column 17". A *view* says where one 
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 # Steps, and what their `args` hold.
 RESIZE = 0  # shorter side (0: use height and width), longest allowed side (0: none)
@@ -31,43 +34,54 @@ RESIZES = (RESIZE, RESIZED_CROP)
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING = range(6)
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
-STEP = np.dtype(
-    [
-        ("op", "i8"),
-        ("salt", "u8"),  # Sets this step's draws apart from those of the other steps.
-        ("height", "i8"),
-        ("width", "i8"),
-        ("method", "i8"),
-        ("args", "f8", (8,)),
-        ("fill", "f8", (3,)),  # The value of padded or erased pixels, by channel.
-        ("noise", "f8", (3,)),  # The standard deviation of erased pixels around `fill`.
-    ]
-)
+Records = NDArray[np.void]  # An array of one of the three kinds of record below. Kernels read its fields as attributes.
 
-# `height` and `width` are those of the result, or of the erased box. A PAD has a negative `top` and `left`.
-MOVE = np.dtype(
-    [
-        ("op", "i8"),
-        ("step", "i8"),
-        ("top", "i8"),
-        ("left", "i8"),
-        ("height", "i8"),
-        ("width", "i8"),
-        ("amount", "f8"),
-    ]
-)
 
-VIEW = np.dtype(
-    [
-        ("address", "i8"),  # 0: nothing to render, either not yet or not any more.
-        ("planes", "i8"),  # 1 or 3. One plane stands for every channel of the output.
-        ("height", "i8"),
-        ("width", "i8"),
-        ("plane_stride", "i8"),
-        ("row_stride", "i8"),
-        ("column_stride", "i8"),
-        ("steps_done", "i8"),  # Steps that the cache has applied to these pixels already.
-        ("stamp", "i8"),  # The version of the file. 0: do not put these pixels in the cache.
-        ("entry", "i8"),  # The address of this image's place in the cache's table.
-    ]
-)
+class StepRecord(Protocol):
+    """One step. The comments on the steps' numbers above say what `args` holds for each."""
+
+    op: int
+    salt: np.uint64  # It sets this step's draws apart from those of the other steps.
+    height: int
+    width: int
+    method: int
+    args: NDArray[np.float64]
+    fill: NDArray[np.float64]  # The value of padded or erased pixels, by channel.
+    noise: NDArray[np.float64]  # The standard deviation of erased pixels around `fill`.
+
+
+class MoveRecord(Protocol):
+    """`height` and `width` are those of the result, or of the erased box. A PAD has a negative `top` and `left`."""
+
+    op: int
+    step: int
+    top: int
+    left: int
+    height: int
+    width: int
+    amount: float
+
+
+class ViewRecord(Protocol):
+    """Where the pixels of one image lie, and what has been done to them."""
+
+    address: int  # It is 0 while there is nothing to render, either not yet or not any more.
+    planes: int  # 1 or 3. One plane stands for every channel of the output.
+    height: int
+    width: int
+    plane_stride: int
+    row_stride: int
+    column_stride: int
+    steps_done: int  # The number of steps that were applied to these pixels before they were cached.
+    stamp: int  # The version of the file, or 0 to keep these pixels out of the cache.
+    entry: int  # The address of this image's place in the cache's table.
+
+
+def _dtype(record: type, **others: DTypeLike) -> np.dtype[np.void]:
+    """The fields of `record`, in order. Those that `others` does not name are 64-bit integers."""
+    return np.dtype([(name, others.get(name, "i8")) for name in record.__annotations__])
+
+
+STEP = _dtype(StepRecord, salt="u8", args="8f8", fill="3f8", noise="3f8")
+MOVE = _dtype(MoveRecord, amount="f8")
+VIEW = _dtype(ViewRecord)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.kernels import ops
 from feedline.kernels.draw import new_moves, resolve, scramble
 from feedline.kernels.jit import kernel
+from feedline.kernels.ops import Records
 
 # A row is the source's address and plane stride, the step whose fill pads it, whether rows are resized first, and then
 # for the rows and for the columns an axis.
@@ -20,28 +18,8 @@ STRIDE, SOURCE, SIZE, START, STEP, LOW, HIGH, AXIS = range(8)
 WIDTH = AXES + 2 * AXIS
 
 
-def fits(steps: Sequence[Any]) -> bool:
-    """Whether a row can stand for these steps on any image: one resize at most, and no padding before it."""
-    resized = False
-    fills: set[tuple[float, ...]] = set()  # A row has room for one.
-    for step in steps:
-        if step.op in ops.RESIZES:
-            if resized or fills or step.method not in (ops.BILINEAR, ops.BICUBIC):
-                return False
-            resized = True
-        elif step.op in (ops.PAD, ops.CENTER_CROP) or (step.op == ops.RANDOM_CROP and any(step.args)):
-            if step.method != ops.CONSTANT:
-                return False
-            fills.add(step.fill)
-        elif step.op not in (ops.RANDOM_CROP, ops.HFLIP, ops.VFLIP):
-            return False
-    return len(fills) <= 1
-
-
 @kernel
-def place(
-    views: NDArray[Any], positions: NDArray[np.int64], seed: int, steps: NDArray[Any], table: NDArray[np.int64]
-) -> int:
+def place(views: Records, positions: NDArray[np.int64], seed: int, steps: Records, table: NDArray[np.int64]) -> int:
     """Fill `table`, with the draws that `render` would make. Returns the first image that a step refuses, or -1."""
     moves = new_moves(steps)
     for i in range(len(views)):

@@ -5,8 +5,6 @@ In a kernel an image is a uint8 array of planes, rows and columns with any strid
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 from feedline.kernels import ops
 from feedline.kernels.jit import helper
 from feedline.kernels.memory import bytes_at, floats_at, move_bytes
+from feedline.kernels.ops import StepRecord
 from feedline.kernels.simd import LANES, TILE, normalise
 
 Image = NDArray[np.uint8]
@@ -86,7 +85,7 @@ def _fold(index: int, size: int, method: int) -> int:
 
 
 @helper
-def pad(image: Image, step: Any, top: int, left: int, height: int, width: int) -> Image:
+def pad(image: Image, step: StepRecord, top: int, left: int, height: int, width: int) -> Image:
     """The window of `image` at `top` and `left`, which may reach past any of its edges."""
     planes, rows, columns = image.shape
     constant = step.method == ops.CONSTANT
@@ -119,14 +118,14 @@ def pad(image: Image, step: Any, top: int, left: int, height: int, width: int) -
 
 
 @helper
-def write_floats(target: int, channels: int, image: Image, tone: NDArray[np.float32]) -> None:
-    """Write `(pixel / scale - mean) / std` densely. `tone` has one row of these three for each channel."""
+def write_floats(target: int, channels: int, image: Image, normalization: NDArray[np.float32]) -> None:
+    """Write `(pixel / scale - mean) / std` densely. `normalization` has one row of these three for each channel."""
     _, height, width = image.shape
     mirrored = image.strides[2] == -1
     if width >= TILE and image.strides[1] == width and not mirrored:  # Rows without gaps are one long row.
         height, width = 1, height * width
     for channel in range(channels):
-        scale, mean, std = tone[channel, 0], tone[channel, 1], tone[channel, 2]
+        scale, mean, std = normalization[channel, 0], normalization[channel, 1], normalization[channel, 2]
         for y in range(height):
             source = row_address(image, min(channel, len(image) - 1), y)
             row = target + 4 * width * (channel * height + y)

@@ -5,20 +5,20 @@ Whatever is unusual or damaged is declined, and left to Pillow.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numba import types
+from numba.core.typing import Signature
 from numpy.typing import NDArray
 
-from feedline.kernels.foreign import bind
+from feedline.kernels.foreign import bind, fall_back
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import bytes_at, move_bytes
+from feedline.kernels.ops import Records
 
 _word = types.int64
 
 
-def _libdeflate(name: str, signature: Any) -> Any:
+def _libdeflate(name: str, signature: Signature) -> types.ExternalFunction:
     return bind("deflate._deflate", f"libdeflate_{name}", signature)
 
 
@@ -39,8 +39,13 @@ _AFTER_HEADER = 33
 _BEST_RATIO = 1032  # Deflate cannot compress more.
 
 
+def fallback() -> str | None:
+    """None if `decode_pngs` may be called. Otherwise a note that says why not."""
+    return None if AVAILABLE else fall_back("PNG", "the `deflate` package hides its library")
+
+
 @helper
-def _u32(address: int) -> Any:
+def _u32(address: int) -> np.int64:
     data = bytes_at(address)
     return np.int64(data[0]) << 24 | np.int64(data[1]) << 16 | np.int64(data[2]) << 8 | np.int64(data[3])
 
@@ -136,7 +141,7 @@ def _colour_in(target: int, data: int, height: int, width: int, palette: int, co
 
 @kernel
 def decode_pngs(
-    spans: NDArray[np.int64], buffer: NDArray[np.uint8], views: NDArray[Any], most_pixels: int
+    spans: NDArray[np.int64], buffer: NDArray[np.uint8], views: Records, most_pixels: int
 ) -> tuple[int, int]:
     """Decode the files at `spans` (address, size) into `buffer`, and point their `views` at the pixels.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from numba import carray
@@ -12,13 +11,14 @@ from numpy.typing import NDArray
 
 from feedline.core.memory.arena import Room
 from feedline.kernels import ops
+from feedline.kernels.cache import store
 from feedline.kernels.colour import adjust, grey
 from feedline.kernels.draw import new_moves, resolve, scramble, uniform
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import bytes_at, floats_at, prefetch
+from feedline.kernels.ops import MoveRecord, Records, StepRecord, ViewRecord
 from feedline.kernels.planes import Image, copy, copy_into, pad, write_floats
 from feedline.kernels.resize import resize
-from feedline.kernels.shelf import store
 
 # The cache keeps an image as it is after the leading fixed steps, unless they grow it by more than this.
 _MOST_GROWTH = 1.5
@@ -26,7 +26,7 @@ _PAGE, _LINE = 4096, 64
 
 
 @helper
-def _fetch_ahead(view: Any) -> None:
+def _fetch_ahead(view: ViewRecord) -> None:
     """Shuffled thumbnails lie all over memory, and each ends before the processor's own prefetcher gets going."""
     size = view.planes * view.height * view.width
     if view.address and size <= _PAGE:
@@ -35,7 +35,7 @@ def _fetch_ahead(view: Any) -> None:
 
 
 @helper
-def _apply(image: Image, steps: NDArray[Any], moves: NDArray[Any], count: int) -> Image:
+def _apply(image: Image, steps: Records, moves: Records, count: int) -> Image:
     """Make all moves but ERASE. The source is never written to."""
     writable = False  # Whether `image` has become a copy of our own.
     number = 0
@@ -71,7 +71,9 @@ def _apply(image: Image, steps: NDArray[Any], moves: NDArray[Any], count: int) -
 
 
 @helper
-def _erase(target: int, shape: tuple[int, int, int], floats: bool, step: Any, move: Any, key: np.uint64) -> None:
+def _erase(
+    target: int, shape: tuple[int, int, int], floats: bool, step: StepRecord, move: MoveRecord, key: np.uint64
+) -> None:
     channels, height, width = shape
     for channel in range(channels):
         fill, noise = step.fill[channel], step.noise[channel]
@@ -90,24 +92,24 @@ def _erase(target: int, shape: tuple[int, int, int], floats: bool, step: Any, mo
 
 @kernel
 def render(
-    views: NDArray[Any],
+    views: Records,
     positions: NDArray[np.int64],
     seed: int,
-    steps: NDArray[Any],
-    tone: NDArray[np.float32],
+    steps: Records,
+    normalization: NDArray[np.float32],
     out: tuple[int, int, int, int],
     cache: tuple[Room, int],
 ) -> int:
     """Write each pending view to its row of the output, and clear its address.
 
-    `out` is the output's address, channels, height and width. It holds float32 if there is a `tone`, else uint8.
-    `cache` is the room in the arena, and the number of leading steps that draw nothing.
+    `out` is the output's address, channels, height and width. It holds float32 if `normalization` has rows, and
+    uint8 if it has none. `cache` is the room in the arena, and the number of leading steps that draw nothing.
 
     A view stays pending if its result has another size, or if a step cannot take it. Returns how many stay.
     """
     address, channels, out_height, out_width = out
     room, fixed = cache
-    floats = len(tone) > 0
+    floats = len(normalization) > 0
     area = out_height * out_width
     moves = new_moves(steps)
     pending = 0
@@ -137,7 +139,7 @@ def render(
         image = _apply(image, steps, moves, count)
         target = address + i * channels * area * (4 if floats else 1)
         if floats:
-            write_floats(target, channels, image if abs(image.strides[2]) == 1 else copy(image), tone)
+            write_floats(target, channels, image if abs(image.strides[2]) == 1 else copy(image), normalization)
         else:
             copy_into(target, area, width, channels, image)
         for number in range(count):

@@ -147,7 +147,9 @@ def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) 
     transform, classes = _described(dataset)
     arrays = [_planes(image) for image in images[:limit]]
     if arrays[0].dtype != np.uint8:
-        tone = _normalisation(arrays, transform)
-        arrays = [np.nan_to_num(_levels(planes, *tone)).round().clip(0, 255).astype(np.uint8) for planes in arrays]
+        normalization = _normalisation(arrays, transform)
+        arrays = [
+            np.nan_to_num(_levels(planes, *normalization)).round().clip(0, 255).astype(np.uint8) for planes in arrays
+        ]
     captions = [] if labels is None else [_caption(labels[number], classes) for number in range(len(arrays))]
     return _sheet(list(map(_tile, arrays)), captions, min(columns, len(arrays)))

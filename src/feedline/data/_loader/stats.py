@@ -56,8 +56,8 @@ class Stats:
 
 def _counters(planning: Planning) -> tuple[int, int]:
     """A miss on the device goes on to the host's cache, so the misses are the host's if it has one."""
-    shelves = [shelf for _, shelf in planning.shelves.values()]
-    hits, misses = sum(shelf.hits for shelf in shelves), sum(shelf.misses for shelf in shelves)
+    caches = [cache for _, cache in planning.device_caches.values()]
+    hits, misses = sum(cache.hits for cache in caches), sum(cache.misses for cache in caches)
     if planning.arena is None:
         return hits, misses
     host_hits, host_misses = planning.arena.hits_and_misses

@@ -19,10 +19,10 @@ from feedline.core.memory.buffers import address_of
 from feedline.datasets._formats.media import contents, describe_cell
 from feedline.datasets._table.table import View
 from feedline.datasets.features import Image
-from feedline.imaging.canvas import Canvas
-from feedline.imaging.files import paint_files
+from feedline.imaging.files import render_files
 from feedline.imaging.images import Images
 from feedline.imaging.program import Program
+from feedline.imaging.renderer import Renderer
 from feedline.imaging.steps import NORMALIZE, TO_RGB, Operation, flatten, read
 from feedline.kernels import files, ops
 from feedline.kernels.decode import open_image, to_pixels
@@ -48,10 +48,10 @@ def pil_image(array: Any) -> Pillow.Image:
         raise TypeError(f"An array of shape {array.shape} and type {array.dtype} is not an image.") from None
 
 
-def _paint(canvas: Canvas, start: int, encoded: list[bytes]) -> None:
+def _render(renderer: Renderer, start: int, encoded: list[bytes]) -> None:
     data = np.frombuffer(b"".join(encoded) + b"\0", np.uint8)
     sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    canvas.paint_encoded(start, np.stack([address_of(data) + sizes.cumsum() - sizes, sizes], 1), exif=True)
+    renderer.render_encoded(start, np.stack([address_of(data) + sizes.cumsum() - sizes, sizes], 1), exif=True)
 
 
 def _open(data: bytes, mode: str | None) -> Pillow.Image:
@@ -105,12 +105,14 @@ def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: boo
                 raise locate(error, name(number))
         return Rows(images) if form == "python" else as_arrays(images, form, channels_last)
     steps = (Operation(ops.GREY),) if feature.mode == "L" else ()
-    canvas = Canvas(Program("bytes", max(filter(None, channels)), steps=steps), RandomKey(0, range(len(encoded))), name)
-    _paint(canvas, 0, encoded)
-    planes = [canvas.program.channels] * len(encoded) if feature.mode else canvas.views["planes"].tolist()
-    if not canvas.odd and len(set(planes)) == 1:
-        return ArrayBatch(_arrange(np.ascontiguousarray(canvas.out[:, : planes[0]]), form, channels_last), form)
-    each = [canvas.odd.get(number, row)[: planes[number]] for number, row in enumerate(canvas.out)]
+    renderer = Renderer(
+        Program("bytes", max(filter(None, channels)), steps=steps), RandomKey(0, range(len(encoded))), name
+    )
+    _render(renderer, 0, encoded)
+    planes = [renderer.program.channels] * len(encoded) if feature.mode else renderer.views["planes"].tolist()
+    if not renderer.odd and len(set(planes)) == 1:
+        return ArrayBatch(_arrange(np.ascontiguousarray(renderer.out[:, : planes[0]]), form, channels_last), form)
+    each = [renderer.odd.get(number, row)[: planes[number]] for number, row in enumerate(renderer.out)]
     return _rows(each, form, channels_last)
 
 
@@ -173,14 +175,14 @@ class TableImages(Images):
             return files.stamp_files(self._paths.names, self._paths.starts, indices)
         return np.full(len(indices), int(self._embedded))
 
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
+    def _read(self, renderer: Renderer, indices: Indices, start: int, stop: int) -> None:
         if self._paths is not None:
-            paint_files(canvas, self._paths, indices, start, stop, exif=True)
+            render_files(renderer, self._paths, indices, start, stop, exif=True)
             return
         for array in self.view.take(indices[start:stop]):
             if array.null_count:
                 raise ValueError(
                     f"The column {self.column!r} has a null, which is no image. Drop its row with `filter`."
                 )
-            _paint(canvas, start, contents(array))
+            _render(renderer, start, contents(array))
             start += len(array)

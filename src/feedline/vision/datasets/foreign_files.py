@@ -22,9 +22,9 @@ from PIL import Image
 from feedline.core.batch import Batch, Indices, Rows
 from feedline.core.indexed import Planning, is_defined_as
 from feedline.core.keys import RandomKey
-from feedline.imaging.canvas import Canvas
 from feedline.imaging.files import ImageFiles, LoadedFiles, Paths
 from feedline.imaging.program import Program
+from feedline.imaging.renderer import Renderer
 from feedline.imaging.steps import TO_BYTES, WRAP, runs_no_user_code
 from feedline.kernels.decode import Pixels
 from feedline.kernels.direct import direct_pixels
@@ -84,9 +84,9 @@ class PillowFiles(ImageFiles):
             return pixels
         return np.asarray(image)[None] if image.mode == "L" else np.asarray(image.convert("RGB")).transpose(2, 0, 1)
 
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
-        canvas.decoder = self._decode
-        super()._read(canvas, indices, start, stop)
+    def _read(self, renderer: Renderer, indices: Indices, start: int, stop: int) -> None:
+        renderer.decoder = self._decode
+        super()._read(renderer, indices, start, stop)
 
     def _take_fused(self, program: Program, indices: Indices, key: RandomKey) -> Batch:
         batch = super()._take_fused(program, indices, key)
@@ -113,9 +113,9 @@ class TensorFiles(ImageFiles):
             raise _NotBytesError
         return image.numpy()
 
-    def _read(self, canvas: Canvas, indices: Indices, start: int, stop: int) -> None:
-        canvas.decoder = functools.partial(self._decode, indices)
-        super()._read(canvas, indices, start, stop)
+    def _read(self, renderer: Renderer, indices: Indices, start: int, stop: int) -> None:
+        renderer.decoder = functools.partial(self._decode, indices)
+        super()._read(renderer, indices, start, stop)
 
     def _take_fused(self, program: Program, indices: Indices, key: RandomKey) -> Batch:
         with contextlib.suppress(_NotBytesError):

@@ -42,7 +42,7 @@ class WorkerBatches(Batches[Cursor]):
         self.start = self._at = start
         self.copies, self._turn, self._compared = list(start.cursor.copies), start.cursor.turn, start.cursor.compared
         self._asked: dict[int, int] = {}  # By worker, the number of the next batch to ask for.
-        self._received: deque[tuple[int, tuple[Any, BaseException | None, Report]]] = deque()
+        self._received: deque[tuple[int, tuple[object, BaseException | None, Report]]] = deque()
         workers.start(fetcher, fetcher.setup.place, count, revive=self._revive)
         self._fill()
 
@@ -69,7 +69,7 @@ class WorkerBatches(Batches[Cursor]):
                 self._asked[worker] = number + 1
                 prefetcher.put(worker, (number, opening), None)
 
-    def _receive(self) -> tuple[int, tuple[Any, BaseException | None, Report]]:
+    def _receive(self) -> tuple[int, tuple[object, BaseException | None, Report]]:
         if not self._prefetcher.waiting:
             self._fill()
         worker, job, _, outcome = self._workers.get(self._prefetcher)

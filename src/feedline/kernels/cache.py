@@ -6,14 +6,13 @@ once a table points to it, so no reader needs a lock. A table holds one offset p
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core.memory.arena import LEDGER_LINES, Room
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.memory import atomic_add, observe, publish, words_at
+from feedline.kernels.ops import Records, ViewRecord
 from feedline.kernels.planes import Image, copy_into
 
 _HITS, _MISSES, _REFUSALS = 0, 8, 16  # The offsets of the counters.
@@ -44,7 +43,7 @@ def reserve(room: Room, size: int) -> int:
 
 
 @helper
-def store(room: Room, view: Any, image: Image, steps_done: int) -> None:
+def store(room: Room, view: ViewRecord, image: Image, steps_done: int) -> None:
     planes, height, width = image.shape
     arena, offset = room[0], reserve(room, _HEADER + image.size)
     if offset:
@@ -55,7 +54,7 @@ def store(room: Room, view: Any, image: Image, steps_done: int) -> None:
 
 
 @kernel
-def look_up(arena: int, table: int, indices: NDArray[np.int64], stamps: NDArray[np.int64], views: NDArray[Any]) -> int:
+def look_up(arena: int, table: int, indices: NDArray[np.int64], stamps: NDArray[np.int64], views: Records) -> int:
     """Point `views` at the images stored under these stamps, and mark the others for storing. Counts misses."""
     misses = 0
     for i in range(len(indices)):

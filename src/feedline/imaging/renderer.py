@@ -70,8 +70,8 @@ class _Wrapped(ArrayBatch):
         return _Wrapped(merged.data) if isinstance(merged, ArrayBatch) else None
 
 
-class Canvas:
-    """Fill `views` in any order, and paint each while its pixels are alive."""
+class Renderer:
+    """Fill `views` in any order, and render each while its pixels are alive."""
 
     def __init__(self, program: Program, key: RandomKey, name: Callable[[int], str] | None = None) -> None:
         self.program = program
@@ -93,19 +93,20 @@ class Canvas:
         dtype = np.float32 if self.program.kind == "floats" else np.uint8
         self.out = buffers.empty((len(self.views), self.program.channels, *size), dtype)
 
-    def _render(self, start: int, stop: int, out: NDArray[Any]) -> int:
+    def _run_kernel(self, start: int, stop: int, out: NDArray[Any]) -> int:
         """Returns how many views stay pending, since their result has another size than `out` or a step refuses."""
-        target = (buffers.address_of(out), *out.shape[1:])
+        _, channels, height, width = out.shape
+        target = buffers.address_of(out), channels, height, width
         views, positions = self.views[start:stop], self.positions[start:stop]
-        arguments = views, positions, self.seed, self.records, self.program.tone, target, self._cache
+        arguments = views, positions, self.seed, self.records, self.program.normalization, target, self._cache
         return timing.stage("transforming images", render, *arguments)
 
     def _locate(self, error: Exception, number: int) -> Exception:
         return error if self.name is None else locate(error, self.name(number))
 
-    def paint(self, start: int, stop: int) -> None:
+    def render(self, start: int, stop: int) -> None:
         """Render the views in this range that have pixels."""
-        if not self._render(start, stop, self.out[start:]):
+        if not self._run_kernel(start, stop, self.out[start:]):
             return
         for number in (start + np.flatnonzero(self.views["address"][start:stop])).tolist():
             view = self.views[number]
@@ -118,29 +119,29 @@ class Canvas:
                 raise self._locate(error, number) from None
             if self.out.size == 0:  # The steps fix no size, so the first image does.
                 self._open((size[0], size[1]))
-                if not self._render(number, stop, self.out[number:]):
+                if not self._run_kernel(number, stop, self.out[number:]):
                     return
             else:
                 out = np.empty((1, self.program.channels, *size), self.out.dtype)
-                self._render(number, number + 1, out)
+                self._run_kernel(number, number + 1, out)
                 self.odd[number] = out[0]
 
     def _fields(self) -> NDArray[np.int64]:
         """`views` as plain numbers, which are quicker to set. A row starts with address, shape and strides."""
         return self.views.view(np.int64).reshape(len(self.views), -1)
 
-    def paint_pixels(self, number: int, pixels: Pixels) -> None:
+    def render_pixels(self, number: int, pixels: Pixels) -> None:
         place = (buffers.address_of(pixels), *pixels.shape, *pixels.strides)
         self._fields()[number, : len(place)] = place
-        self.paint(number, number + 1)
+        self.render(number, number + 1)
 
-    def paint_rows(self, images: NDArray[np.uint8], indices: NDArray[np.int64]) -> None:
+    def render_rows(self, images: NDArray[np.uint8], indices: NDArray[np.int64]) -> None:
         """Render the whole batch from `images[indices]`, where they lie. The indices must be in range."""
         place = (buffers.address_of(images), *images.shape[1:], *images.strides[1:])
         fields = self._fields()
         fields[:, : len(place)] = place
         fields[:, 0] += indices * images.strides[0]
-        self.paint(0, len(indices))
+        self.render(0, len(indices))
 
     def _decode_jpegs(
         self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
@@ -154,18 +155,18 @@ class Canvas:
     ) -> tuple[int, int]:
         return png.decode_pngs(spans, staging, self.views[start:], most_pixels())
 
-    def _paint_by_kernel(self, decoder: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
-        """Paint the files that this decoder takes, a staging buffer at a time, and clear their addresses."""
+    def _render_by_kernel(self, decoder: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
+        """Render the files that this decoder takes, a staging buffer at a time, and clear their addresses."""
         first, size = 0, STAGING_BYTES
         while first < len(spans):
             staging = buffers.empty((size,), np.uint8)
             count, needed = timing.stage("decoding", decoder, start + first, spans[first:], staging, exif)
-            self.paint(start + first, start + first + count)
+            self.render(start + first, start + first + count)
             first += count
             size = max(needed, STAGING_BYTES)
             del staging  # So that the next turn leases the same slot.
 
-    def _paint_by_pillow(self, number: int, data: bytes, exif: bool) -> None:
+    def _render_by_pillow(self, number: int, data: bytes, exif: bool) -> None:
         try:
             if self.decoder is None:
                 pixels = timing.stage("decoding", decode, data, exif)
@@ -173,21 +174,21 @@ class Canvas:
                 pixels = timing.stage("decoding", self.decoder, number, data)
         except Exception as error:
             raise self._locate(error, number)
-        self.paint_pixels(number, pixels)
+        self.render_pixels(number, pixels)
 
-    def paint_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
+    def render_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
         """Decode and render files in a row. `spans` has the address and size of each, and is used up."""
-        decoders = [(self._decode_jpegs, jpeg.AVAILABLE), (self._decode_pngs, png.AVAILABLE)]
+        decoders = [(self._decode_jpegs, jpeg.fallback), (self._decode_pngs, png.fallback)]
         address, size = spans[0].tolist()
         if size and ctypes.string_at(address, 1) == b"\x89":  # A PNG, and so most likely are the others.
             decoders.reverse()
-        for decoder, available in decoders:
-            if available:
-                self._paint_by_kernel(decoder, start, spans, exif)
+        for decoder, fallback in decoders:
+            if fallback() is None:
+                self._render_by_kernel(decoder, start, spans, exif)
                 if not spans[:, 0].any():
                     return
         for number in np.flatnonzero(spans[:, 0]).tolist():
-            self._paint_by_pillow(start + number, ctypes.string_at(*spans[number].tolist()), exif)
+            self._render_by_pillow(start + number, ctypes.string_at(*spans[number].tolist()), exif)
 
     def finish(self) -> Batch:
         if self.odd or self.program.kind == "pil":
@@ -198,5 +199,5 @@ class Canvas:
 @functools.cache
 def load_kernels() -> None:
     """Load the kernels now, so that forked workers inherit them instead of each loading its own in each epoch."""
-    canvas = Canvas(Program("bytes", 1), RandomKey(0, range(1)))
-    canvas.paint_pixels(0, np.zeros((1, 1, 1), np.uint8))
+    renderer = Renderer(Program("bytes", 1), RandomKey(0, range(1)))
+    renderer.render_pixels(0, np.zeros((1, 1, 1), np.uint8))
