@@ -34,11 +34,6 @@ def sources(make):
     }
 
 
-def counted(kind):
-    """A pipe's batches are all taken to be full."""
-    return 24 if kind == "pipe" else 21
-
-
 @pytest.fixture
 def clock(monkeypatch):
     """`clock(seconds)` lets that much time pass."""
@@ -54,7 +49,7 @@ def test_it_counts_the_epoch_so_far(kind, workers):
     loader = DataLoader(sources(int).get(kind, TensorDataset(torch.arange(21))), 4, num_workers=workers)
     for _ in range(2):
         counts = [(loader.stats().batches, loader.stats().samples) for _ in loader]
-        assert counts == [(1, 4), (2, 8), (3, 12), (4, 16), (5, 20), (6, counted(kind))]
+        assert counts == [(1, 4), (2, 8), (3, 12), (4, 16), (5, 20), (6, 21)]
     assert loader.stats() == loader.stats()
 
 
@@ -65,7 +60,7 @@ def test_it_tells_waiting_from_training(clock, kind, step, bottleneck):
     for _ in loader:
         clock(step)
     stats = loader.stats()
-    assert (stats.seconds, stats.samples_per_second) == (21 + 6 * step, counted(kind) / (21 + 6 * step))
+    assert (stats.seconds, stats.samples_per_second) == (21 + 6 * step, 21 / (21 + 6 * step))
     assert stats.waiting_share == pytest.approx(21 / stats.seconds)
     assert next(iter(stats.stages.values())) == pytest.approx(21)
     assert stats.verdict.startswith(bottleneck) or (step == 1 and stats.first_batch_seconds > 10)

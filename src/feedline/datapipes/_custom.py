@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.utils.data as stock
@@ -13,10 +13,12 @@ from torch.utils.data.graph import traverse_dps
 
 from feedline.core.user_code.effects import effects_of_iterable
 from feedline.datapipes._items import copied
-from feedline.datapipes._plannable import Plannable, inputs_of, own_method
+from feedline.datapipes._plannable import Plannable, inputs_of, own_items, own_method
 from feedline.datapipes._steps.ops import Op
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._steps.user_iterator import Opaque
+from feedline.datapipes._steps.user_iterator import Conduct, Opaque
+from feedline.datapipes._types import T
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 if TYPE_CHECKING:
@@ -25,43 +27,49 @@ if TYPE_CHECKING:
 _running: set[int] = set()  # The ids of the users' pipes that are being iterated.
 
 
-def _examined(source: Any, setting: Setting) -> tuple[Any, dict[str, Any]]:
-    """An iterable or a pipe as this pass is to use it, and the fields of `Opaque` that say what its code does."""
+def _examined(source: T, setting: Setting) -> tuple[T, Conduct]:
+    """An iterable or a pipe as this pass is to use it, and what its code was found to do."""
     if setting.plain:
-        return source, {}
+        return source, Conduct()
     effects = effects_of_iterable(source)
     keeps_state = setting.user.note(effects)
-    shards_itself = {"get_worker_info", "num_workers"} <= effects.names
     twin = setting.user.for_this_pass(source) if keeps_state else source
     if isinstance(source, Plannable):  # Its inputs are planned already, and are known by their ids.
         vars(twin).update({name: value for name, value in vars(source).items() if isinstance(value, Plannable)})
     number = None if setting.running else setting.user.number(source)
-    return twin, {"number": number, "keeps_state": keeps_state, "shards_itself": shards_itself}
+    return twin, Conduct(number, keeps_state, {"get_worker_info", "num_workers"} <= effects.names)
 
 
-def plan_iterable(source: Iterable[Any], setting: Setting, copy: Callable[[Any], Any] = lambda same: same) -> Opaque:
+def plan_iterable(
+    source: Iterable[T], setting: Setting, copy: Callable[[Iterable[T]], Iterable[T]] = lambda same: same
+) -> Opaque:
     """Anything but a pipe of ours. The pipes of torch's are told all that its loader would tell them."""
-    name, (twin, fields) = type(source).__name__, _examined(source, setting)
-    if isinstance(source, stock.IterDataPipe) and not setting.plain:
+    twin, conduct = _examined(source, setting)
+    seed_it = shard_it = None
+    if isinstance(twin, stock.IterDataPipe) and not setting.plain:
         graph_settings.apply_shuffle_settings(twin, setting.shuffle)
-        fields["seed_it"] = lambda seed: graph_settings.apply_random_seed(twin, torch.Generator().manual_seed(seed))
+        seed_it = functools.partial(_seed_stock_pipe, twin)
         if any(hasattr(each, "apply_sharding") for each in graph_settings.get_all_graph_pipes(traverse_dps(twin))):
-            fields["shard_it"] = functools.partial(graph_settings.apply_sharding, twin)
-    return Opaque(name, lambda: copy(twin), setting, **fields)
+            shard_it = functools.partial(graph_settings.apply_sharding, twin)
+    return Opaque(type(source).__name__, lambda: copy(twin), setting, conduct, (), seed_it, shard_it)
 
 
-def _run_on(pipe: Plannable, attribute: str, items: Iterator[Any]) -> Iterator[Any]:
+def _seed_stock_pipe(pipe: stock.IterDataPipe[object], seed: int) -> None:
+    graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(seed))
+
+
+def _run_on(pipe: Plannable, attribute: str, items: Iterator[object]) -> Iterator[object]:
     twin = pipe.__copy__()
     setattr(twin, attribute, items)
-    return map(copied, own_method(twin, "__iter__")())  # It may fill one buffer again and again.
+    return map(copied, own_items(twin))  # It may fill one buffer again and again.
 
 
-def _start(pipe: Plannable) -> Iterator[Any]:
+def _start(pipe: Plannable) -> Iterator[object]:
     """A pipe may keep its running state on itself, so a second iteration at one time runs on a copy."""
     pipe = pipe.__copy__() if id(pipe) in _running else pipe
     _running.add(id(pipe))
     try:
-        yield from own_method(pipe, "__iter__")()
+        yield from own_items(pipe)
     finally:
         _running.remove(id(pipe))
 
@@ -73,7 +81,8 @@ def _plan_itemwise(pipe: Plannable, setting: Setting) -> Plan:
         raise TypeError(f"{name} is itemwise, so exactly one of its attributes must be a pipe.")
     bare = pipe.__copy__()  # It goes to the workers, and its input does not.
     source = vars(bare).pop(attributes[0])
-    return then(setting.plan(source), Op(name, functools.partial(_run_on, bare, attributes[0]), group=None))
+    apply = functools.partial(_run_on, bare, attributes[0])
+    return then(setting.plan(source), Op(name, StepIdentity("itemwise", name=name), apply, group=None))
 
 
 def plan_custom(pipe: Plannable, setting: Setting) -> Plan:
@@ -87,6 +96,8 @@ def plan_custom(pipe: Plannable, setting: Setting) -> Plan:
     for_inputs = setting.but(world=1, filtered=True) if divides else setting
     given = {id(each): for_inputs.plan(each) for each in held}
     setting = setting.but(given={**setting.given, **given})
-    twin, fields = _examined(pipe, setting)
-    fields |= {"seed_it": own_method(twin, "set_seed"), "shard_it": own_method(twin, "apply_sharding")}
-    return Opaque(type(pipe).__name__, functools.partial(_start, twin), setting, tuple(given), **fields)
+    twin, conduct = _examined(pipe, setting)
+    seed_it, shard_it = own_method(twin, "set_seed"), own_method(twin, "apply_sharding")
+    return Opaque(
+        type(pipe).__name__, functools.partial(_start, twin), setting, conduct, tuple(given), seed_it, shard_it
+    )

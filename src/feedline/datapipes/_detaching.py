@@ -17,6 +17,7 @@ import torch
 
 from feedline.core.user_code.effects import CONSTANTS, effects_of
 from feedline.core.user_code.functions import MISSING, content_of, is_library
+from feedline.datapipes._types import T
 
 
 class Detacher:
@@ -44,11 +45,11 @@ class Detacher:
             return value
         return self._object(value)
 
-    def _note(self, value: Any, twin: Any) -> Any:
+    def _note(self, value: object, twin: T) -> T:
         self._copies[id(value)] = value, twin  # The original is held, so that its id stays its own.
         return twin
 
-    def _object(self, value: Any) -> Any:
+    def _object(self, value: T) -> T:
         has_fields = hasattr(value, "__dict__") and not isinstance(value, dict | list | set | torch.Tensor)
         try:
             twin = self._note(value, copy.copy(value) if has_fields else copy.deepcopy(value))
@@ -77,7 +78,7 @@ class Detacher:
         return twin
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
     """Whether a worker would write to the very same memory."""
     if isinstance(value, torch.Tensor):
         return value.is_shared()

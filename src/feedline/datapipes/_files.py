@@ -11,8 +11,9 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import IO, Any, Self
 
+from feedline.datapipes._types import NamedStream, Stream
 from feedline.storage.formats.encodings import SAMPLE_BYTES, detect_encoding
 from feedline.storage.remote import redact
 
@@ -25,12 +26,12 @@ _open: weakref.WeakValueDictionary[int, File] = weakref.WeakValueDictionary()  #
 class File:
     """A file that opens when it is first used. So thousands can wait in a shuffle, and any can go to a worker.
 
-    Of those that are never closed, the oldest are, and open again where they were if they are used again.
+    If too many are left open, the oldest are closed. Such a file opens again at the same place if it is used again.
     """
 
     _file: Any = None
 
-    def __init__(self, name: str, opener: Callable[[], Any], position: int = 0) -> None:
+    def __init__(self, name: str, opener: Callable[[], object], position: int = 0) -> None:
         self.name = name
         self._opener = opener
         self._position = position
@@ -57,7 +58,7 @@ class File:
                 self.close()
                 self._position = position
 
-    def release(self) -> Any:
+    def release(self) -> Stream:
         """The real file, which is now the caller's to close."""
         file = self.file_obj
         self._file = None
@@ -91,14 +92,16 @@ class File:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[File], tuple[str, Callable[[], object], int]]:
         return File, (self.name, self._opener, self._position if self._file is None else self._file.tell())
 
     def __repr__(self) -> str:
         return f"File({self.name!r})"
 
 
-def as_text(stream: Any, name: str, encoding: str | None, errors: str = "strict", newline: str | None = None) -> Any:
+def as_text(
+    stream: Any, name: str, encoding: str | None, errors: str = "strict", newline: str | None = None
+) -> IO[str]:
     """A binary file as text, without a byte order mark."""
     buffered = io.BufferedReader(stream, SAMPLE_BYTES)
     start = buffered.peek()
@@ -107,54 +110,42 @@ def as_text(stream: Any, name: str, encoding: str | None, errors: str = "strict"
     return io.TextIOWrapper(buffered, "utf-8-sig" if marked else encoding, errors, newline)
 
 
-def name_and_stream(item: Any, pipe: str) -> tuple[str, Any]:
+def name_and_stream(item: object, pipe: str) -> NamedStream:
     if not isinstance(item, tuple) or len(item) != 2 or isinstance(item[1], str | bytes):
         raise TypeError(f"{pipe} takes pairs of a name and an open file, as open_files gives them, not {item!r:.100}")
     return item
 
 
-def _real_file(stream: Any) -> Any:
+def _real_file(stream: Stream | File) -> Stream:
     return stream.release() if isinstance(stream, File) else stream
 
 
 class Lease:
     """A stream's real file, which is closed when nothing holds this any more."""
 
-    file: Any = None
+    file: Stream
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Stream) -> None:
         self.file = _real_file(stream)
 
     def __del__(self) -> None:
-        if self.file is not None:
+        if hasattr(self, "file"):  # Opening it may have failed.
             self.file.close()
 
 
-class naming:
-    """Errors that come of a file's content become ValueErrors that name it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> Any:
-        pass
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, _DAMAGE) and not isinstance(error, _NOT_REACHED):
-            raise ValueError(f"Cannot read {redact(self._name)}: {error}") from error
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Turn errors that come of a file's content into ValueErrors that name the file."""
+    try:
+        yield
+    except _NOT_REACHED:
+        raise
+    except _DAMAGE as error:
+        raise ValueError(f"Cannot read {redact(name)}: {error}") from error
 
 
-class reading(naming):
-    """Also gives the stream's real file, and closes it afterwards."""
-
-    def __init__(self, name: str, stream: Any) -> None:
-        self._name, self._stream = name, stream
-
-    def __enter__(self) -> Any:
-        with naming(self._name):
-            self._file = _real_file(self._stream)
-        return self._file
-
-    def __exit__(self, *failure: Any) -> None:
-        self._file.close()
-        super().__exit__(*failure)
+@contextlib.contextmanager
+def reading(name: str, stream: Stream) -> Iterator[Stream]:
+    """Give the stream's real file, name it in errors, and close it afterwards."""
+    with naming(name), contextlib.closing(_real_file(stream)) as file:
+        yield file

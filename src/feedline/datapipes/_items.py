@@ -11,7 +11,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +19,16 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from feedline.core.batch import Indices
 from feedline.datapipes._files import File
+from feedline.datapipes._types import T, U
 from feedline.execution.executor import size_of
 from feedline.execution.pickling import PackedError, dumps
 
-T = TypeVar("T")
 CHUNK_BYTES = 4 << 20
 _CHUNK_ITEMS = 256
 _STREAMS = io.IOBase, StreamWrapper
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _COLLECTIONS = list, dict, set, deque, bytearray, array, np.ndarray
-_LIGHT_BYTES = 1024  # After an item that is smaller, the rest of its chunk is taken unseen.
+_LIGHT_BYTES = 1024  # If a chunk's first item is smaller than this, the others are not measured.
 
 
 class DataChunk(list[T]):
@@ -48,14 +48,15 @@ class DataChunk(list[T]):
 
 
 class Items:
-    """It is `fleeting` if an item may stop being valid once the next is made, as an open file may.
+    """Some items that follow one another in a pipe.
 
-    An `error` is to be raised after the items.
+    The chunk is `fleeting` if an item may stop being valid once the next is made, as an open file may. If it has an
+    `error`, that is raised after the items have been delivered.
     """
 
     __slots__ = ("_packed", "error", "fleeting", "items")
 
-    def __init__(self, items: Any, fleeting: bool = False, error: Any = None) -> None:
+    def __init__(self, items: Any, fleeting: bool = False, error: Exception | None = None) -> None:
         self.items = items  # A list, or numbers as a range or an array.
         self.fleeting, self.error = fleeting, error
         self._packed: bytes | None = None
@@ -77,7 +78,7 @@ class Items:
             return False
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., Items], tuple[object, ...]]:
         if self._packed is not None:
             return _unpack, (self._packed,)
         return Items, (self.items, self.fleeting, self.error and PackedError(self.error))
@@ -102,17 +103,14 @@ def _unpack(packed: bytes) -> Items:
     return Items(pickle.loads(packed))
 
 
-def batches(items: Iterable[Any], size: int, drop_last: bool, wrap: Callable[[Any], Any]) -> Iterator[Any]:
+def batches(items: Iterable[T], size: int, drop_last: bool, wrap: Callable[[list[T]], U]) -> Iterator[U]:
     remaining = iter(items)
     while len(batch := list(itertools.islice(remaining, size))) >= (size if drop_last else 1):
         yield wrap(batch)
 
 
-def _holds_open_file(item: Any) -> bool:
-    if type(item) is dict:
-        fields: Iterable[Any] = item.values()
-    else:
-        fields = item if type(item) in (tuple, list) else (item,)
+def _holds_open_file(item: object) -> bool:
+    fields = item.values() if type(item) is dict else item if type(item) is tuple or type(item) is list else (item,)
     return any(isinstance(field, _STREAMS) and type(field) is not Member for field in itertools.islice(fields, 16))
 
 
@@ -122,7 +120,7 @@ class Member(io.BytesIO):
     name: str
 
 
-def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4) -> Any:
+def copied(item: Any, other: Callable[[object], object] | None = None, depth: int = 4) -> Any:
     """An item that a step may change or read to its end, and leave the original as it is.
 
     Containers, records, arrays and unread files are copied, and the rest by `other`. The `depth` ends any cycle.
@@ -155,13 +153,13 @@ def copied(item: Any, other: Callable[[Any], Any] | None = None, depth: int = 4)
     return copy.copy(item) if isinstance(item, _COLLECTIONS) else item
 
 
-def _is_record(item: Any) -> bool:
+def _is_record(item: object) -> bool:
     """Whether it is compared by its fields, so that a copy can stand for it."""
     by_value = type(item).__eq__ is not object.__eq__
     return by_value and hasattr(item, "__dict__") and (is_dataclass(item) or type(item) is SimpleNamespace)
 
 
-def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
+def _fill(chunk: Items, items: Iterator[object], room: int) -> None:
     """Add up to `room` items to a chunk that has its first. It ends at an open file, or when it is heavy."""
     weight = size_of(chunk.items[0])
     if chunk.fleeting or weight >= CHUNK_BYTES:
@@ -177,7 +175,7 @@ def _fill(chunk: Items, items: Iterator[Any], room: int) -> None:
             return
 
 
-def chunks_of(items: Iterator[Any], room: int = 1, most: int = _CHUNK_ITEMS) -> Iterator[Items]:
+def chunks_of(items: Iterator[object], room: int = 1, most: int = _CHUNK_ITEMS) -> Iterator[Items]:
     """Chunks start with `room` items and grow. Their sizes depend on the items alone, so a replay gives the same."""
     for first in items:
         chunk = Items([first], _holds_open_file(first))

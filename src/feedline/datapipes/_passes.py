@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,38 +11,36 @@ import torch.utils.data as stock
 from feedline.core.host import joined_ranks, refuse_second_split
 from feedline.core.keys import derive, draw_seed
 from feedline.core.rank_sync import RankSync
-from feedline.core.stream import Chunks, Context, Cursor
+from feedline.core.stream import Context
 from feedline.datapipes._plannable import Plannable, inputs_of
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._stateful_loader import stateful_pass
-from feedline.datapipes._steps.basic import has_mark
+from feedline.datapipes._steps.basic import Marker, has_mark
 from feedline.datapipes._steps.lazy import lazily, seeded
 from feedline.datapipes._steps.user_iterator import shuffles
 from feedline.datapipes._user_code import UserCode
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Part, Plan
 
 
 @dataclass(frozen=True, eq=False)
-class Synced(Local):
+class Synced(Marker, Local):
     """Asks whoever delivers the items to stop with the first rank that runs out."""
 
     rank_sync: RankSync
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("fullsync")
+
     def describe(self) -> str:
         return "fullsync"
-
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        return self.upstream.open(context, cursor)
-
-    def items(self, context: Context) -> Iterator[Any]:
-        return lazily(self.upstream, context)
 
 
 def rank_sync_of(plan: Plan) -> RankSync | None:
     return next((step.rank_sync for step in plan.walk() if isinstance(step, Synced)), None)
 
 
-def _together(items: Iterator[Any], rank_sync: RankSync) -> Iterator[Any]:
+def _together(items: Iterator[object], rank_sync: RankSync) -> Iterator[object]:
     for item in items:
         if not rank_sync.all(True):
             return
@@ -95,13 +93,13 @@ def iterate(pipe: Plannable, natively: bool = False) -> Iterator[Any]:
         user.unseeded = not shuffles(plan)  # Such a pipe leaves torch's generator alone.
         seed = 0 if user.unseeded else draw_seed()
 
-    def run(seed: int) -> Iterator[Any]:
+    def run(seed: int) -> Iterator[object]:
         items = lazily(plan, _context_here(pipe, plan, seed))
         yield from items if rank_sync is None else _together(items, rank_sync)
 
     return stateful_pass(pipe, run, seed)
 
 
-def iterate_alike(pipe: Plannable) -> Iterator[Any]:
+def iterate_alike(pipe: Iterable[object]) -> Iterator[Any]:
     """One pass that is the same in every process."""
     return seeded(Setting(frozen=True).plan(pipe), Context(key=derive(0, 0, 0), seeds=False))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self
 
 from feedline.datapipes._passes import (
     iterate,
@@ -21,39 +21,40 @@ from feedline.datapipes._steps.basic import Shuffle
 from feedline.datapipes._steps.lazy import END
 from feedline.datapipes._steps.ops import enclosing
 from feedline.datapipes._steps.user_iterator import Opaque
+from feedline.datapipes._types import T_co
+
+Method = Callable[..., Any]  # One that a user has written for a pipe, or our wrapper of that.
 
 
-def _iterate_own(pipe: Pipe, own: Any) -> Any:
-    if (scope := enclosing.get()) is not None:
-        return scope.items(pipe, natively=False)
-    return iterate(pipe) if pipe._told else own(pipe)
-
-
-def _guarded_iter(own: Any) -> Any:
+def _guarded_iter(own: Method) -> Method:
     """A user's `__iter__`, which runs as a plan inside another pass or under torch's loader, and else as written."""
 
     @functools.wraps(own)
-    def guarded(self: Pipe) -> Any:
-        return _iterate_own(self, own) if type(self).__iter__ is guarded else own(self)  # Else a subclass calls it.
+    def guarded(self: Pipe[T_co]) -> Iterator[T_co]:
+        if type(self).__iter__ is not guarded:  # A subclass has called it.
+            return own(self)
+        if (scope := enclosing.get()) is not None:
+            return scope.items(self, natively=False)
+        return iterate(self) if self._told else own(self)
 
     return guarded
 
 
-def _noting(name: str, own: Any) -> Any:
+def _noting(name: str, own: Method) -> Method:
     """A user's `set_seed` or `set_shuffle`, whose value the rest of the chain needs too."""
 
     @functools.wraps(own)
-    def noting(self: Pipe, value: Any = True, *args: Any, **kwargs: Any) -> Any:
+    def noting(self: Pipe[object], value: object = True, *args: object, **kwargs: object) -> object:
         self._tell(name, value)
         return own(self, value, *args, **kwargs)
 
     return noting
 
 
-def _deferred(own: Any) -> Any:
+def _deferred(own: Method) -> Method:
     """A user's `apply_sharding`. The plan calls it, since only that knows whether a later step divides the items."""
 
-    def deferred(self: Pipe, num_of_instances: int, instance_id: int) -> None:
+    def deferred(self: Pipe[object], num_of_instances: int, instance_id: int) -> None:
         if type(self).apply_sharding is not deferred:  # A subclass has called it.
             own(self, num_of_instances, instance_id)
         else:
@@ -71,20 +72,20 @@ def _itself(self: Any) -> Iterator[Any]:
 _WRAPPERS = {"__iter__": _guarded_iter, "apply_sharding": _deferred}
 
 
-class Pipe(Plannable):
+class Pipe(Plannable, Generic[T_co]):
     """The part of `IterDataPipe` that runs it. It stands apart from torch's class, which would wrap `__iter__`."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if hasattr(cls, "__next__") and cls.__iter__ is Pipe.__iter__:  # As in torch, such a pipe is its own iterator.
             cls.__iter__ = _itself  # type: ignore[method-assign]
         for name in vars(cls).keys() & {"__iter__", "set_seed", "set_shuffle", "apply_sharding"}:
             own = vars(cls)[name]
             wrapper = _WRAPPERS.get(name, functools.partial(_noting, name))(own)
-            wrapper.own = own
+            vars(wrapper)["own"] = own
             setattr(cls, name, wrapper)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         scope = enclosing.get()
         return iterate(self, natively=True) if scope is None else scope.items(self, natively=True)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from feedline.datapipes._portable import Portable
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 _MOST_INPUTS = 10_000  # A longer list is taken for data.
 
 
-def inputs_of(pipe: Any) -> list[Plannable]:
+def inputs_of(pipe: Plannable) -> list[Plannable]:
     """The pipes among its attributes, or in their lists and dicts."""
-    held = []
+    held: list[object] = []
     for value in vars(pipe).values():
         if type(value) not in (list, tuple, dict):
             held.append(value)
@@ -30,10 +30,11 @@ def inputs_of(pipe: Any) -> list[Plannable]:
 
 
 def is_custom(pipe: Plannable) -> bool:
+    """Whether a user has written its `__iter__`."""
     return hasattr(type(pipe).__iter__, "own")
 
 
-def own_method(pipe: Any, name: str) -> Any:
+def own_method(pipe: Plannable, name: str) -> Callable[..., object] | None:
     """The user's own method of this name, if the class has one."""
     own = getattr(getattr(type(pipe), name), "own", None)
     return own and functools.partial(own, pipe)
@@ -55,3 +56,8 @@ class Plannable(Portable):
     if TYPE_CHECKING:
 
         def __iter__(self) -> Iterator[object]: ...
+
+
+def own_items(pipe: Plannable) -> Iterator[object]:
+    """Call the user's own `__iter__`, past the wrapper that would plan the pipe."""
+    return vars(type(pipe).__iter__)["own"](pipe)

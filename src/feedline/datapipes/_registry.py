@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.utils.data as stock
 
@@ -33,9 +33,9 @@ def functional_datapipe(name: str) -> Callable[[T], T]:
         if any(name in vars(kind) for kind in base.__mro__) and getattr(getattr(base, name), "home", None) != home:
             raise ValueError(f"The functional name {name!r} is taken.")
 
-        make: Any = cls
+        make: Callable[..., object] = cls
 
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(self: object, *args: object, **kwargs: object) -> object:
             return make(self, *args, **kwargs)
 
         method.__name__, method.__doc__ = name, cls.__doc__

@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from feedline.core.user_code.effects import effects_of
 from feedline.datapipes._custom import plan_custom, plan_iterable
 from feedline.datapipes._plannable import Plannable, is_custom
 from feedline.datapipes._steps.basic import has_mark
+from feedline.datapipes._steps.branches import Hub
 from feedline.datapipes._steps.ops import NO_HABITS, Habits
+from feedline.datapipes._types import T
 from feedline.datapipes._user_code import UserCode
 from feedline.streams.plan import Plan
-
-F = TypeVar("F")
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Setting:
     running: bool = False  # Whether the pass has begun, and a user's pipe asks for the plan.
     plain: bool = False  # Asks for the plan of version 0.1, which took no function to keep state.
     given: Mapping[int, Plan] = field(default_factory=dict)  # Plans that are made already, by their pipes' ids.
-    branches: dict[Any, set[int]] = field(default_factory=dict)  # Those that have been planned, by their hubs.
+    branches: dict[Hub, set[int]] = field(default_factory=dict)  # Those that have been planned, by their hubs.
     user: UserCode = field(default_factory=UserCode)
-    _numbers: dict[int, tuple[int, Any]] = field(default_factory=dict)
+    _numbers: dict[int, tuple[int, Plannable]] = field(default_factory=dict)
 
-    def examine(self, function: F, *upstream: Plan) -> tuple[F, Habits]:
+    def examine(self, function: T, *upstream: Plan) -> tuple[T, Habits]:
         """The function to call in this pass, and how its step must treat it.
 
         In torch, a function before a `sharding_filter` gets all the items, so there it takes only the chance of a
@@ -67,13 +67,13 @@ class Setting:
         """For an input whose plan must be the same, whatever chain it is part of."""
         return self.but(shuffle=None, abreast=False, filtered=False, given={}, branches={}, _numbers={})
 
-    def number(self, pipe: Any) -> int:
+    def number(self, pipe: Plannable) -> int:
         """Tells the pipes of a chain apart, alike in every process."""
         # The pipe is held, so that its id stays its own.
         number, _ = self._numbers.setdefault(id(pipe), (len(self._numbers), pipe))
         return number
 
-    def plan(self, source: Iterable[Any], natively: bool = False) -> Plan:
+    def plan(self, source: Iterable[object], natively: bool = False) -> Plan:
         """`natively` passes over a user's `__iter__`, for when that has called `super().__iter__()`."""
         if not isinstance(source, Plannable):
             return plan_iterable(source, self)

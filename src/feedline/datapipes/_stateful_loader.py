@@ -12,39 +12,40 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 import torch.utils.data as stock
 
 from feedline.core.host import joined_ranks
 from feedline.core.torch_private import unwrap_pipe
+from feedline.datapipes._types import T
 
-Run = Callable[[int], Iterator[Any]]  # Makes a pass from its seed.
+Run = Callable[[int], Iterator[T]]  # Makes a pass from its seed.
 NEXT_PASS = "_begin_pass"  # The attribute of a pipe in such a loader that holds what begins its next pass.
 
 
-class _CountedPass:
-    def __init__(self, items: Iterator[Any], seed: int, taken: int = 0) -> None:
+class _CountedPass(Generic[T]):
+    def __init__(self, items: Iterator[T], seed: int, taken: int = 0) -> None:
         self.seed, self.taken = seed, taken
         self._items = itertools.islice(items, taken, None)
 
-    def __iter__(self) -> _CountedPass:
+    def __iter__(self) -> _CountedPass[T]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T:
         item = next(self._items)
         self.taken += 1
         return item
 
 
-def _new_pass(run: Run, seed: int) -> _CountedPass:
+def _new_pass(run: Run[T], seed: int) -> _CountedPass[T]:
     return _CountedPass(run(seed), seed)
 
 
 class _StateMethods:
-    """Those of one wrapper. They hold it weakly, so that it ends with its loader."""
+    """The `state_dict` and `load_state_dict` of one wrapper. They hold it weakly, so that it ends with its loader."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: object) -> None:
         self._wrapper: Callable[[], Any] = weakref.ref(wrapper)
         self._loaded = False
 
@@ -69,16 +70,16 @@ class _StateMethods:
         else:
             vars(pipe)[NEXT_PASS] = lambda run, _: _CountedPass(run(seed), seed, state["taken"])
 
-    def _attached(self, items: Iterator[Any]) -> Iterator[Any]:
+    def _attached(self, items: Iterator[T]) -> Iterator[T]:
         self.attach()
         yield from items
 
 
-def _inner(wrapper: Any) -> Any:
+def _inner(wrapper: object) -> object:
     return vars(wrapper)["_datapipe"]
 
 
-def _running_pass(wrapper: Any) -> _CountedPass | None:
+def _running_pass(wrapper: object) -> _CountedPass[object] | None:
     """accelerate wraps the wrapper of another loader again. The innermost one holds the pipe's iterator."""
     while _inner(wrapper) is not unwrap_pipe(wrapper):
         wrapper = _inner(wrapper)
@@ -86,7 +87,7 @@ def _running_pass(wrapper: Any) -> _CountedPass | None:
     return running if isinstance(running, _CountedPass) else None
 
 
-def _wrappers_of(pipe: Any) -> list[Any]:
+def _wrappers_of(pipe: Any) -> list[stock.Dataset[object]]:
     """A wrapper never shows itself to its pipe, so outside a worker it is looked for among those of its class."""
     if (worker := stock.get_worker_info()) is not None:
         found = [worker.dataset]
@@ -96,7 +97,7 @@ def _wrappers_of(pipe: Any) -> list[Any]:
     return [each for each in found if each is not pipe and unwrap_pipe(each) is pipe]
 
 
-def offer_state(pipe: Any) -> None:
+def offer_state(pipe: object) -> None:
     """Called as a loader of torch's begins a pass, which is before it loads a state."""
     if "torchdata.stateful_dataloader" in sys.modules:
         vars(pipe)[NEXT_PASS] = _new_pass
@@ -104,7 +105,7 @@ def offer_state(pipe: Any) -> None:
             _StateMethods(wrapper).attach()
 
 
-def stateful_pass(pipe: Any, run: Run, seed: int) -> Iterator[Any]:
+def stateful_pass(pipe: object, run: Run[T], seed: int) -> Iterator[T]:
     """A new pass, or else the rest of one whose state was loaded."""
     if (begin := vars(pipe).get(NEXT_PASS)) is None:
         return run(seed)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, Generic, overload
 
 import torch.utils.data as stock
 
@@ -18,25 +18,17 @@ from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Listed, Shuffle, deep_copy
 from feedline.datapipes._steps.ops import NO_HABITS, Habits, mapping
 from feedline.datapipes._steps.stage import then
+from feedline.datapipes._types import Indexable, T, T_co, U
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.mapping import bound
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 from feedline.streams.steps import count_batches
 
 __all__ = [
-    "Batcher",
-    "Concater",
-    "IterToMapConverter",
-    "MapDataPipe",
-    "MapToIterConverter",
-    "Mapper",
-    "SequenceWrapper",
-    "Shuffler",
-    "Zipper",
-]
-
-T_co = TypeVar("T_co", covariant=True)
-U = TypeVar("U")
+    "Batcher", "Concater", "IterToMapConverter", "MapDataPipe", "MapToIterConverter", "Mapper", "SequenceWrapper",
+    "Shuffler", "Zipper",
+]  # fmt: skip
 
 
 class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
@@ -45,7 +37,7 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
     def __len__(self) -> int:
         raise TypeError(f"{type(self).__name__} has no length.")
 
-    def _keys(self) -> Sequence[Any]:
+    def _keys(self) -> Sequence[Hashable]:
         return range(len(self))
 
     def __iter__(self) -> Iterator[T_co]:
@@ -55,41 +47,51 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
             return _until_index_error(self)
         return (self[key] for key in keys)
 
+    @overload
+    def map(self, fn: Callable[[T_co], U]) -> MapDataPipe[U]: ...
+    @overload
+    def map(self, fn: Callable[Concatenate[T_co, ...], U], **kwargs: Any) -> MapDataPipe[U]: ...
     def map(
         self,
         fn: Callable[..., U],
         *,
-        fn_args: Sequence[Any] = (),
-        fn_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        fn_args: Sequence[object] = (),
+        fn_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> MapDataPipe[U]:
         """Call `fn` on each item that is asked for, with any further arguments after the item."""
         return Mapper(self, fn, fn_args=fn_args, fn_kwargs=fn_kwargs, **kwargs)
 
-    def shuffle(self, *, indices: Sequence[Any] | None = None) -> IterDataPipe[T_co]:
+    def shuffle(self, *, indices: Sequence[Hashable] | None = None) -> IterDataPipe[T_co]:
         """All the items, or those at `indices`, in a new order in each epoch. The result is an iterable pipe."""
         return Shuffler(self, indices=indices)
 
+    @overload
+    def batch(self, batch_size: int, drop_last: bool = False) -> MapDataPipe[DataChunk[T_co]]: ...
+    @overload
     def batch(
-        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[Any]], Any] = DataChunk
-    ) -> MapDataPipe[Any]:
+        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[T_co]], U] = ...
+    ) -> MapDataPipe[U]: ...
+    def batch(
+        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[T_co]], object] = DataChunk
+    ) -> MapDataPipe[object]:
         """Item `n` is the `n`th batch."""
         return Batcher(self, batch_size, drop_last, wrapper_class)
 
-    def concat(self, *datapipes: MapDataPipe[Any]) -> MapDataPipe[Any]:
+    def concat(self, *datapipes: Indexable[U]) -> MapDataPipe[T_co | U]:
         """This pipe's items, and then those of the others."""
         return Concater(self, *datapipes)
 
-    def zip(self, *datapipes: MapDataPipe[Any]) -> MapDataPipe[tuple[Any, ...]]:
+    def zip(self, *datapipes: Indexable[object]) -> MapDataPipe[tuple[Any, ...]]:
         """Tuples of the items at one index."""
         return Zipper(self, *datapipes)
 
-    def to_iter_datapipe(self, indices: Sequence[Any] | None = None) -> IterDataPipe[T_co]:
+    def to_iter_datapipe(self, indices: Sequence[Hashable] | None = None) -> IterDataPipe[T_co]:
         """All the items in order, or those at `indices`."""
         return MapToIterConverter(self, indices)
 
 
-def _until_index_error(source: Any) -> Iterator[Any]:
+def _until_index_error(source: Indexable[T]) -> Iterator[T]:
     for index in itertools.count():
         try:
             item = source[index]
@@ -98,58 +100,58 @@ def _until_index_error(source: Any) -> Iterator[Any]:
         yield item
 
 
-def _keys_of(source: Any) -> Sequence[Any]:
+def _keys_of(source: Indexable[object]) -> Sequence[Hashable]:
     if isinstance(source, MapDataPipe):
         return source._keys()
     return list(source) if isinstance(source, Mapping) else range(len(source))
 
 
-class SequenceWrapper(MapDataPipe[Any]):
+class SequenceWrapper(MapDataPipe[T]):
     """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
 
-    def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
+    def __init__(self, sequence: Indexable[T], deepcopy: bool = True) -> None:
         self.sequence = deep_copy(sequence) if deepcopy else sequence
         self._copies = deepcopy
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Hashable) -> T:
         return copied(self.sequence[index]) if self._copies else self.sequence[index]
 
     def __len__(self) -> int:
         return len(self.sequence)
 
-    def _keys(self) -> Sequence[Any]:
+    def _keys(self) -> Sequence[Hashable]:
         return _keys_of(self.sequence)
 
 
-class Mapper(MapDataPipe[Any]):
+class Mapper(MapDataPipe[U]):
     def __init__(
         self,
-        datapipe: Any,
-        fn: Callable[..., Any],
+        datapipe: Indexable[object],
+        fn: Callable[..., U],
         *,
-        fn_args: Sequence[Any] = (),
-        fn_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        fn_args: Sequence[object] = (),
+        fn_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> None:
         self.datapipe = datapipe
         self.fn = bound(fn, fn_args, {**(fn_kwargs or {}), **kwargs})
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Hashable) -> U:
         return self.fn(self.datapipe[index])
 
     def __len__(self) -> int:
         return len(self.datapipe)
 
-    def _keys(self) -> Sequence[Any]:
+    def _keys(self) -> Sequence[Hashable]:
         return _keys_of(self.datapipe)
 
 
 @pipe
-class Batcher(MapDataPipe[Any]):
-    datapipe: Any
+class Batcher(MapDataPipe[Any], Generic[T]):
+    datapipe: Indexable[T]
     batch_size: int
     drop_last: bool = False
-    wrapper_class: Callable[[list[Any]], Any] = DataChunk
+    wrapper_class: Callable[[list[T]], object] = DataChunk
 
     def __post_init__(self) -> None:
         at_least(1, batch_size=self.batch_size)
@@ -164,12 +166,12 @@ class Batcher(MapDataPipe[Any]):
         return count_batches(len(self.datapipe), self.batch_size, self.drop_last)
 
 
-class Concater(MapDataPipe[Any]):
-    def __init__(self, *datapipes: Any) -> None:
+class Concater(MapDataPipe[T]):
+    def __init__(self, *datapipes: Indexable[T]) -> None:
         at_least(1, datapipes=len(datapipes))
         self.datapipes = datapipes
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> T:
         place = range(len(self))[index]
         for source in self.datapipes:
             if place < len(source):
@@ -182,33 +184,33 @@ class Concater(MapDataPipe[Any]):
 
 
 class Zipper(MapDataPipe[tuple[Any, ...]]):
-    def __init__(self, *datapipes: Any) -> None:
+    def __init__(self, *datapipes: Indexable[object]) -> None:
         at_least(1, datapipes=len(datapipes))
         self.datapipes = datapipes
 
-    def __getitem__(self, index: Any) -> tuple[Any, ...]:
+    def __getitem__(self, index: Hashable) -> tuple[Any, ...]:
         return tuple([source[index] for source in self.datapipes])
 
     def __len__(self) -> int:
         return min(map(len, self.datapipes))
 
-    def _keys(self) -> Sequence[Any]:
+    def _keys(self) -> Sequence[Hashable]:
         return _keys_of(min(self.datapipes, key=len))
 
 
 @pipe
-class IterToMapConverter(MapDataPipe[Any]):
+class IterToMapConverter(MapDataPipe[Any], Generic[T]):
     """The input is read when it is first needed, under a fixed seed, so that all workers and ranks hold the same."""
 
-    datapipe: Any
-    key_value_fn: Callable[[Any], tuple[Any, Any]] | None = None
+    datapipe: Iterable[T]
+    key_value_fn: Callable[[T], tuple[Hashable, object]] | None = None
 
     def __post_init__(self) -> None:
         callables(key_value_fn=self.key_value_fn)
 
     @functools.cached_property
-    def _items(self) -> dict[Any, Any]:
-        items: dict[Any, Any] = {}
+    def _items(self) -> dict[Hashable, object]:
+        items: dict[Hashable, object] = {}
         for item in iterate_alike(self.datapipe):
             pair = item if self.key_value_fn is None else self.key_value_fn(item)
             if not hasattr(pair, "__len__") or len(pair) != 2:
@@ -219,7 +221,7 @@ class IterToMapConverter(MapDataPipe[Any]):
             items[key] = value
         return items
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Hashable) -> Any:
         if index not in self._items:
             raise IndexError(
                 f"There is no key {index!r}. The first is {next(iter(self._items), None)!r}. For keys from 0 up, "
@@ -230,15 +232,15 @@ class IterToMapConverter(MapDataPipe[Any]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def _keys(self) -> Sequence[Any]:
+    def _keys(self) -> Sequence[Hashable]:
         return list(self._items)
 
 
-def _look_up(get: Callable[[Any], Any], keys: Sequence[Any], place: int) -> Any:
+def _look_up(get: Callable[[Hashable], T], keys: Sequence[Hashable], place: int) -> T:
     return get(keys[place])
 
 
-def _getter(source: Any, setting: Setting, habits: list[Habits]) -> Callable[[Any], Any]:
+def _getter(source: Any, setting: Setting, habits: list[Habits]) -> Callable[[Hashable], object]:
     """`source[key]` for this pass. The habits of the user's code in it are added to the list."""
     if type(source) is Mapper:
         get = _getter(source.datapipe, setting, habits)
@@ -262,18 +264,18 @@ def _getter(source: Any, setting: Setting, habits: list[Habits]) -> Callable[[An
 class _Through:
     """A sequence whose items come from another function."""
 
-    def __init__(self, source: Any, get: Callable[[Any], Any]) -> None:
+    def __init__(self, source: Indexable[object], get: Callable[[Hashable], object]) -> None:
         self._source, self._get = source, get
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Hashable) -> object:
         return self._get(key)
 
     def __len__(self) -> int:
         return len(self._source)
 
 
-class MapToIterConverter(IterDataPipe[Any]):
-    def __init__(self, datapipe: Any, indices: Sequence[Any] | None = None) -> None:
+class MapToIterConverter(IterDataPipe[T]):
+    def __init__(self, datapipe: Indexable[T], indices: Sequence[Hashable] | None = None) -> None:
         self.datapipe = datapipe
         self.indices = _keys_of(datapipe) if indices is None else indices
 
@@ -284,14 +286,15 @@ class MapToIterConverter(IterDataPipe[Any]):
         places = self._order(Listed(range(len(self)), whole=True), setting)
         habits = [NO_HABITS]
         look_up = functools.partial(_look_up, _getter(self.datapipe, setting, habits), self.indices)
-        return then(places, mapping("look up", look_up, habits=Habits(*map(any, zip(*habits, strict=True)))))
+        joint = Habits(*map(any, zip(*habits, strict=True)))
+        return then(places, mapping("look up", StepIdentity("look_up"), look_up, habits=joint))
 
     def __len__(self) -> int:
         return len(self.indices)
 
 
-class Shuffler(MapToIterConverter):
-    def __init__(self, datapipe: Any, *, indices: Sequence[Any] | None = None) -> None:
+class Shuffler(MapToIterConverter[T]):
+    def __init__(self, datapipe: Indexable[T], *, indices: Sequence[Hashable] | None = None) -> None:
         super().__init__(datapipe, indices)
 
     def _order(self, places: Plan, setting: Setting) -> Plan:

@@ -147,7 +147,7 @@ class Plan(ABC, Generic[C]):
 
     def identity(self) -> StepIdentity:
         """What a saved state must agree on at this step. It names no rank, since ranks may load each other's states."""
-        return StepIdentity("described", text=self.describe())
+        raise NotImplementedError(f"{type(self).__name__} has no identity, so no state can be saved with it.")
 
     def digest(self) -> str:
         """The identities of all the steps, as a state holds them."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from feedline.core.host import joined_ranks
 from feedline.core.indexed import SlowPath, Traits
 from feedline.core.stream import Context, Runner, run_inline
+from feedline.core.stream import Position as PlanPosition
 from feedline.core.timing import Stages, timed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.core.user_code.held_generators import HeldState
@@ -28,20 +30,23 @@ from feedline.data._loader.workers import Workers
 from feedline.datapipes._passes import rank_sync_of
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Pinned, Regroup, has_mark
+from feedline.datapipes._steps.branches import Seeds
 from feedline.datapipes._steps.holding import Cached, Prefetch, Store
 from feedline.datapipes._steps.lazy import END, by_chunks, keeps_state, lazily, within
-from feedline.datapipes._steps.ops import mapping
+from feedline.datapipes._steps.ops import NO_HABITS, Op
 from feedline.datapipes._steps.stage import Stage, batched, piecewise, then
 from feedline.datapipes._steps.user_iterator import Opaque, shuffles
+from feedline.datapipes._types import T
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.running import counting_for
 from feedline.streams.dealing import Deal
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 _WHOLE_PASS = "pass"  # Under this name all the iterators of a pass borrow the generators together.
 
 
-def _positioned(plan: Plan, context: Context, position: list[Any] | None) -> Iterator[tuple[Any, list[Any]]]:
+def _positioned(plan: Plan, context: Context, position: PlanPosition | None) -> Iterator[tuple[object, PlanPosition]]:
     """Each batch, and the position after it. Chunks that follow one another may be the pieces of one."""
     cursor, skip = position or (None, 0)
     begun, place = END, 0
@@ -56,13 +61,13 @@ def _positioned(plan: Plan, context: Context, position: list[Any] | None) -> Ite
             yield batches.pop(), [start, place]
 
 
-def _replayed(batches: Iterator[Any], done: int) -> Iterator[tuple[Any, list[Any]]]:
+def _replayed(batches: Iterator[object], done: int) -> Iterator[tuple[object, PlanPosition]]:
     """As `_positioned`, for user code that keeps state. That is built up again by making the first `done` batches."""
     for place, batch in enumerate(itertools.islice(batches, done, None), done + 1):
         yield batch, [None, place]
 
 
-def _on_demand(plan: Plan, context: Context, user: UserCode) -> Iterator[Any]:
+def _on_demand(plan: Plan, context: Context, user: UserCode) -> Iterator[object]:
     """Changing the generators for each item is slow. Where no function needs seeds, it is done once for a batch."""
     if not user.lends or _functions_draw(plan):
         return lazily(plan, context)
@@ -73,12 +78,32 @@ def _functions_draw(plan: Plan) -> bool:
     return any(op.habits.may_draw for step in plan.walk() if isinstance(step, Stage) for op in step.ops)
 
 
-def _marked(
-    batches: Iterator[tuple[Any, list[Any]]], rows: int, size: int, stages: Stages
-) -> Iterator[tuple[Any, BatchMark]]:
+class _ShortBatch(NamedTuple):
+    """The last batch of a pass, if it is not full. Once it is collated, nothing else could tell its rows."""
+
+    batch: object
+    rows: int
+
+
+def _collated(
+    collate_fn: Callable[[list[T]], object], size: int | None, batches: Iterator[list[T]]
+) -> Iterator[object]:
+    """Full batches are not wrapped, since their bytes decide the sizes of later units, and with those the draws."""
+    for batch in batches:
+        if size is not None and (rows := len(batch)) < size:
+            yield _ShortBatch(collate_fn(batch), rows)
+        else:
+            yield collate_fn(batch)
+
+
+def _with_marks(
+    batches: Iterator[tuple[object, PlanPosition]], rows: int, size: int, stages: Stages
+) -> Iterator[tuple[object, BatchMark]]:
     while (found := timed(stages, "reading", next, batches, None)) is not None:
-        rows += size
-        yield found[0], BatchMark(found[1], rows)
+        batch, position = found
+        batch, count = batch if type(batch) is _ShortBatch else (batch, size)
+        rows += count
+        yield batch, BatchMark(position, rows)
 
 
 def _collates_by_user_code(settings: Settings) -> bool:
@@ -102,7 +127,7 @@ class _BatchesOnDemand(PlannedBatches):
         super().__post_init__()
         self.knows_its_end = False
 
-    def next(self) -> tuple[Any, Position] | None:
+    def next(self) -> tuple[object, Position] | None:
         if (coming := self._peek()) is None or isinstance(coming, Exception) or self.rank_sync is not None:
             return super().next()
         (batch, mark), self._coming = coming, None
@@ -131,10 +156,10 @@ class PipeFeed(Feed):
         plan = setting.plan(unwrap_pipe(self.dataset))
         if settings.batch_size is not None:
             plan = batched(plan, settings.batch_size, settings.drop_last, list)
-        if not _collates_by_user_code(settings):
-            return then(plan, mapping("collate", settings.collate_fn, user_code=False))
-        collate_fn, habits = setting.examine(settings.collate_fn, plan)
-        return then(plan, mapping("collate", collate_fn, habits=habits))
+        own = _collates_by_user_code(settings)
+        collate_fn, habits = setting.examine(settings.collate_fn, plan) if own else (settings.collate_fn, NO_HABITS)
+        apply = functools.partial(_collated, collate_fn, settings.batch_size)
+        return then(plan, Op("collate", StepIdentity("collate"), apply, user_code=own, habits=habits))
 
     def _plan(self, settings: Settings, plain: bool = False, fresh: bool = False) -> tuple[Plan, UserCode]:
         """A step may read what a later one changes, so it is planned again once that is known."""
@@ -198,7 +223,7 @@ class PipeFeed(Feed):
         self._note_draws()
         self._planned, self._identity, self._user = plan, None, user
         user.firsts = dict(saved.get("firsts", {}))
-        user.forks.update(saved.get("forks", {}))
+        user.forks.update({label: Seeds(*seeds) for label, seeds in saved.get("forks", {}).items()})
         if (lent := saved.get("generators", None if saved or settings.num_workers else {})) is not None:
             user.lend_generators(lent)
 
@@ -216,7 +241,8 @@ class PipeFeed(Feed):
         def save_mark(mark: BatchMark) -> State:
             if plain:
                 return {"cursor": [mark.position, mark.rows]}
-            found = {"firsts": dict(user.firsts or {}), "forks": dict(user.forks), "generators": user.lent()}
+            forks = {label: list(seeds) for label, seeds in user.forks.items()}
+            found = {"firsts": dict(user.firsts or {}), "forks": forks, "generators": user.lent()}
             return {"cursor": [mark.position, mark.rows], "epoch": epoch, **found}
 
         position, rows, _ = start = BatchMark(*saved.get("cursor", ()))
@@ -233,7 +259,7 @@ class PipeFeed(Feed):
             settings,
             workers,
             start=Position(done, rows, start),
-            marked=_marked(batches, rows, settings.batch_size or 1, workers.tally.stages),
+            marked=_with_marks(batches, rows, settings.batch_size or 1, workers.tally.stages),
             save_mark=save_mark,
             endless=plan.endless,
             rank_sync=rank_sync_of(plan) or (self.resources.rank_sync if settings.stop_together else None),

@@ -7,22 +7,22 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, Items
 from feedline.datapipes._steps.lazy import END, keeps_state, lazily
 from feedline.execution.executor import size_of
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan, Step, Stride
 
 _CHUNK_ITEMS = 128
 # Later steps read ahead, which must not fill the user's buffer. Branches that run side by side get this much more.
 _READ_AHEAD = 16_384
-_SEEDS = ("epoch", "shuffle_seed", "key", "common", "lap")
 
 # An item, its chunk's cursor, its place in that, and whether it is fleeting. A NamedTuple is too slow to make per item.
-_Entry = tuple[Any, Cursor, int, bool]
+_Entry = tuple[object, Cursor, int, bool]
 
 
 def _ends_fleeting(entries: Sequence[_Entry]) -> bool:
@@ -30,27 +30,40 @@ def _ends_fleeting(entries: Sequence[_Entry]) -> bool:
     return fleeting
 
 
-def _seeds(context: Context) -> list[Any]:
-    return [context.epoch, context.shuffle_seed, context.key, context.common, list(context.lap)]
+class Seeds(NamedTuple):
+    """The fields of a context that decide the items of a pass. A state holds them as a list."""
+
+    epoch: int
+    shuffle_seed: int
+    key: int
+    common: int
+    lap: list[int]
+
+    @classmethod
+    def of(cls, context: Context) -> Seeds:
+        return cls(context.epoch, context.shuffle_seed, context.key, context.common, list(context.lap))
+
+    def given_to(self, context: Context) -> Context:
+        return dataclasses.replace(context, **self._asdict())
 
 
 @dataclass(eq=False)
 class Hub:
     """What the branches have in common. For `demux`, the input's items are pairs of a branch's number and an item."""
 
-    name: str
+    name: Literal["fork", "demux"]
     count: int
     buffer_size: int
-    copy: Callable[[Any], Any] | None = None
+    copy: Callable[[object], object] | None = None
     running: _Pass | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"running": None}
 
     def join(self, branch: Branch, context: Context, kind: type[_Pass]) -> _Pass:
         """A new pass begins if this branch has been in the last, or one of its own plan has under other seeds."""
         last = self.running
-        stale = last is not None and last.joined & branch.chain and last.seeds != _seeds(context)
+        stale = last is not None and last.joined & branch.chain and last.seeds != Seeds.of(context)
         if last is None or stale or branch.number in last.joined:
             last = self.running = kind(self, branch.upstream, context, range(self.count))
         last.joined.add(branch.number)
@@ -64,7 +77,7 @@ class _Pass:
         self, hub: Hub, upstream: Plan, context: Context, numbers: Iterable[int], position: Position | None = None
     ) -> None:
         self.hub = hub
-        self.seeds = _seeds(context)
+        self.seeds = Seeds.of(context)
         self.queues: dict[int, deque[_Entry]] = {number: deque() for number in numbers}
         self.joined: set[int] = set()
         self._reader = self._open(upstream, context, position)
@@ -136,8 +149,11 @@ class Branch(Step):
     chain: set[int]  # The hub's branches that are in the same plan.
     rank: int
     divided: bool  # Whether other processes make the same branches, and so must sort the items alike.
-    joined: dict[str, list[Any]]  # For a replay, the seeds that the branches of this plan were read under, by `label`.
+    joined: dict[str, Seeds]  # For a replay, the seeds that the branches of this plan were read under, by `label`.
     label: str
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity(self.hub.name, branch=self.number, count=self.hub.count)
 
     def describe(self) -> str:
         return f"{self.hub.name}, branch {self.number} of {self.hub.count}"
@@ -164,13 +180,13 @@ class Branch(Step):
         alike = any(step.decides_rows for step in steps) and not any(isinstance(step, Stride) for step in steps)
         return dataclasses.replace(context, key=derive(context.common, len(steps), 0 if alike else self.rank))
 
-    def _begin(self, context: Context, cursor: Cursor, kind: type[_Pass] = _Pass) -> tuple[_Pass, list[Any]]:
+    def _begin(self, context: Context, cursor: Cursor, kind: type[_Pass] = _Pass) -> tuple[_Pass, Seeds]:
         """The pass to read from, and its seeds. It is the shared one if that still holds this branch's items."""
         if cursor is not None:
-            seeds, position = cursor
+            seeds, position = Seeds(*cursor[0]), cursor[1]
         elif context.shares:
             if not context.lap and self.label in self.joined:
-                context = dataclasses.replace(context, **dict(zip(_SEEDS, self.joined[self.label], strict=True)))
+                context = self.joined[self.label].given_to(context)
             shared = self.hub.join(self, context, kind)
             if not context.lap:
                 self.joined[self.label] = shared.seeds
@@ -178,8 +194,8 @@ class Branch(Step):
                 return shared, shared.seeds
             seeds, position = shared.seeds, None
         else:
-            seeds, position = _seeds(context), None
-        alone = dataclasses.replace(context, shares=False, **dict(zip(_SEEDS, seeds, strict=True)))
+            seeds, position = Seeds.of(context), None
+        alone = dataclasses.replace(seeds.given_to(context), shares=False)
         return kind(self.hub, self.upstream, alone, [self.number], position), seeds
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
@@ -190,7 +206,7 @@ class Branch(Step):
             while entries := self._entries(running, room):
                 items = [item if copy is None else copy(item) for item, _, _, _ in entries]
                 _, start, place, _ = entries[0]
-                yield Items(items, _ends_fleeting(entries)), [seeds, [start, place]]
+                yield Items(items, _ends_fleeting(entries)), [list(seeds), [start, place]]
                 room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
         except BaseException:
             if context.run is not run_inline:  # The workers that serve this pass may be ending.
@@ -199,7 +215,7 @@ class Branch(Step):
         finally:
             running.leave(self.number)
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         context = self._keyed(context)
         if self.divided and any(step.decides_rows for step in self.walk()):
             context = dataclasses.replace(context, seeds=True)

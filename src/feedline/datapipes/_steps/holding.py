@@ -6,13 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from feedline.core.read_ahead import map_ahead
 from feedline.core.stream import Chunks, Context, Cursor, run_inline
-from feedline.datapipes._items import chunks_of
+from feedline.datapipes._items import Items, chunks_of
 from feedline.datapipes._steps.lazy import Chunked, by_chunks, keeps_state
 from feedline.execution.executor import size_of
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Part, Plan
 
 
@@ -22,13 +22,13 @@ class Store:
 
     budget: float
     seeds: list[int] | None = None
-    owner: Any = None  # What else the chunks depend on.
-    chunks: list[tuple[Any, Cursor]] = field(default_factory=list)
+    owner: tuple[object, ...] | None = None  # What else the chunks depend on.
+    chunks: list[tuple[Items, Cursor]] = field(default_factory=list)
     size: int = 0
     complete: bool = False
 
-    def keep_for(self, seeds: list[int] | None, owner: Any) -> None:
-        """Empty it, unless it was filled under the same."""
+    def keep_for(self, seeds: list[int] | None, owner: tuple[object, ...] | None) -> None:
+        """Empty it, unless it was filled under the same seeds and for the same owner."""
         if (seeds, owner) != (self.seeds, self.owner):
             self.seeds, self.owner = seeds, owner
             self.empty()
@@ -44,7 +44,10 @@ class Cached(Local):
     """What is not in the store is made again under the same seeds, so the store changes only the speed."""
 
     store: Store
-    owner: tuple[Any, ...]
+    owner: tuple[object, ...]
+
+    def identity(self) -> StepIdentity:
+        return StepIdentity("in_memory_cache")
 
     def describe(self) -> str:
         return "in_memory_cache"
@@ -86,7 +89,7 @@ class Cached(Local):
             yield chunk, start
         store.complete = number == len(chunks) and chunks is store.chunks
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         return by_chunks(self.over(Chunked(self.upstream)) if keeps_state(self) else self, context)
 
 
@@ -104,6 +107,9 @@ class Prefetch(Local):
 
     ahead: int
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("prefetch", ahead=self.ahead)
+
     def describe(self) -> str:
         return f"prefetch({self.ahead})"
 
@@ -120,5 +126,5 @@ class Prefetch(Local):
             yield chunk, start
         yield from chunks  # What follows a fleeting chunk is read only when it is wanted.
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         return by_chunks(self.over(Chunked(self.upstream, chunks_of)), context)

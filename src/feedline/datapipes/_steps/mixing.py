@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,15 @@ from feedline.core.keys import derive
 from feedline.core.stream import Chunks, Context, Cursor, Reader
 from feedline.datapipes._items import Items
 from feedline.datapipes._steps.lazy import END, lazily
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Part, Plan, for_input
 
-_DRAWS = 250  # In one round.
+_DRAWS = 250  # Lots are drawn in rounds of this many.
+
+
+class _MixCursor(NamedTuple):
+    round: int
+    inputs: list[list[Any]]  # For each input, 1 if it has come up short or else 0, and its position.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,9 @@ class Sampled(Plan):
     def inputs(self) -> tuple[Plan, ...]:
         return self.streams
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("mix", probabilities=self.shares, seed=self.seed, until_all=True, restarts=False)
+
     def describe(self) -> str:
         return f"mix by {list(self.shares)}, seed {self.seed}, until all are exhausted"
 
@@ -40,7 +49,7 @@ class Sampled(Plan):
         return dataclasses.replace(self, streams=tuple(stream.split(part) for stream in self.streams))
 
     def _lots(self, context: Context, number: int, ended: Sequence[bool]) -> NDArray[np.int64]:
-        """Those of one round."""
+        """The input that each item of this round is to come from."""
         shares = np.array(self.shares)
         if (left := np.where(ended, 0, shares)).sum() < self.least_share:
             shares = left / left.sum()
@@ -49,15 +58,13 @@ class Sampled(Plan):
         return np.random.Generator(bits.advance(number * _DRAWS)).choice(len(shares), _DRAWS, p=shares)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
-        """A cursor holds the round, and for each input whether it has come up short, and its position."""
-        unread: list[list[Any]] = [[0, None]] * len(self.streams)
-        first, saved = cursor or (0, unread)
+        first, saved = _MixCursor(*cursor) if cursor else _MixCursor(0, [[0, None]] * len(self.streams))
         ended = [bool(flag) for flag, _ in saved]
         readers = [Reader(stream, for_input(context, n), saved[n][1]) for n, stream in enumerate(self.streams)]
         for number in itertools.count(first):
             if all(ended):
                 return
-            start = [number, [[int(flag), reader.position] for flag, reader in zip(ended, readers, strict=True)]]
+            inputs = [[int(flag), reader.position] for flag, reader in zip(ended, readers, strict=True)]
             lots = self._lots(context, number, ended)
             parts, places = [], []
             for source, reader in enumerate(readers):
@@ -67,9 +74,9 @@ class Sampled(Plan):
                 parts.append(part)
                 places.append(turns[: len(part)])
             if len(order := np.concatenate(places).argsort()):
-                yield Items.join(parts).pick(order), start
+                yield Items.join(parts).pick(order), list(_MixCursor(number, inputs))
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         sources = [lazily(stream, for_input(context, n)) for n, stream in enumerate(self.streams)]
         ended = [False] * len(sources)
         for number in itertools.count():

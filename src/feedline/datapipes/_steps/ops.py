@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from feedline.core.stream import Context
 from feedline.core.user_code import generators
 from feedline.core.user_code.held_generators import LibraryGenerators, set_state, state_of
 from feedline.datapipes._items import Items, copied
+from feedline.datapipes._types import T, U
+from feedline.streams.identity import StepIdentity
 
 # Set while a user's pipe makes items, so that the pipes which it iterates join the same pass.
 enclosing: ContextVar[Any] = ContextVar("enclosing", default=None)
@@ -32,32 +35,50 @@ class Habits(NamedTuple):
 NO_HABITS = Habits()
 
 
-class Op(NamedTuple):
-    """`apply` must be lazy, and must not take a StopIteration of user code for the end."""
+Apply = Callable[[Iterator[Any]], Iterator[object]]  # A plan does not know the type of its items.
 
-    name: str
-    apply: Callable[[Iterator[Any]], Iterator[Any]]
+
+class Op(NamedTuple):
+    """One function from items to items in a stage.
+
+    `apply` must be lazy, and must not take a StopIteration of user code for the end.
+    """
+
+    name: str  # For messages and `explain`. No state depends on it.
+    identity: StepIdentity
+    apply: Apply
     group: int | None = 1  # The items that make one, or None if that varies.
     user_code: bool = True
     habits: Habits = NO_HABITS
-    unseeded: Callable[[Iterator[Any]], Iterator[Any]] | None = None  # A lazier `apply`, whose results cannot be sent.
+    unseeded: Apply | None = None  # A lazier `apply`, whose results cannot be sent.
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     named = function if hasattr(function, "__name__") else getattr(function, "func", function)
     return getattr(named, "__name__", type(named).__name__)
 
 
-def _each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def calling(verb: str, function: object) -> tuple[str, StepIdentity]:
+    """The name and the identity of a step that calls a user's function. States hold the `verb`, so it never changes."""
+    return f"{verb}({name_of(function)})", StepIdentity("call", verb=verb, function=name_of(function))
+
+
+def _each(function: Callable[[T], U], items: Iterator[T]) -> Iterator[U]:
     """Not `map`, which a StopIteration from the function would end without a word."""
     return (function(item) for item in items)
 
 
-def mapping(name: str, function: Callable[[Any], Any], user_code: bool = True, habits: Habits = NO_HABITS) -> Op:
-    return Op(name, functools.partial(_each, function), user_code=user_code, habits=habits)
+def mapping(
+    name: str,
+    identity: StepIdentity,
+    function: Callable[[Any], object],
+    user_code: bool = True,
+    habits: Habits = NO_HABITS,
+) -> Op:
+    return Op(name, identity, functools.partial(_each, function), user_code=user_code, habits=habits)
 
 
-def draws_for(context: Context, *key: int) -> Any:
+def draws_for(context: Context, *key: int) -> AbstractContextManager[None]:
     """The scope for user code that runs bit by bit."""
     return generators.Private.seeded(*key) if context.seeds else contextlib.nullcontext()
 
@@ -90,7 +111,7 @@ class Ops(tuple[Op, ...]):
     def name(self) -> str:
         return " > ".join(op.name for op in self)
 
-    def apply(self, items: Iterator[Any], unseeded: bool = False) -> Iterator[Any]:
+    def apply(self, items: Iterator[object], unseeded: bool = False) -> Iterator[object]:
         for op in self:
             items = (op.unseeded if unseeded and op.unseeded else op.apply)(items)
             if op.habits.refills:
@@ -114,11 +135,11 @@ class Ops(tuple[Op, ...]):
             enclosing.reset(token)
         return made
 
-    def stream(self, items: Iterator[Any], index: int = 0, unseeded: bool = False) -> Iterator[Any]:
+    def stream(self, items: Iterator[object], index: int = 0, unseeded: bool = False) -> Iterator[object]:
         """As `compute`, but each result is made when it is asked for."""
         number, input_failed = index - 1, False
 
-        def counted() -> Iterator[Any]:
+        def counted() -> Iterator[object]:
             nonlocal number, input_failed
             try:
                 for number, item in enumerate(items, index):  # noqa: B007

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from feedline.datapipes._steps.ops import (
     draws_for,
 )
 from feedline.execution.executor import size_of
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Part, Plan, Stride
 from feedline.streams.replay import replayed
 from feedline.streams.steps import Group, Seeded, key_of
@@ -31,12 +32,12 @@ _WARM_UP = 16  # Items that go one by one, to show how large they are before and
 _UNIT_ITEMS = 128
 
 
-def _before(error: Exception, parts: list[Items]) -> Iterator[Any]:
+def _before(error: Exception, parts: list[Items]) -> Iterator[object]:
     yield from itertools.chain(*parts)
     raise error
 
 
-def _gather(reader: Reader, count: int) -> Any:
+def _gather(reader: Reader, count: int) -> Items | Iterator[object]:
     """`count` items as a chunk. If any is fleeting, as an iterator that reads each only when it is wanted."""
     parts: list[Items] = []
     try:
@@ -50,7 +51,7 @@ def _gather(reader: Reader, count: int) -> Any:
     return parts[0] if len(parts) == 1 else Items.join(parts)
 
 
-def _noted(items: Iterator[Any], copies: list[Any]) -> Iterator[Any]:
+def _noted(items: Iterator[object], copies: list[object]) -> Iterator[object]:
     """Keeps a copy of each, since a later step may change it."""
     for item in items:
         copies.append(copied(item))
@@ -67,10 +68,10 @@ class _Start(NamedTuple):
 
 
 class _Unit(NamedTuple):
-    items: Any  # `Items`, or an iterator that must be read in this process.
+    items: Items | Iterator[object]  # An iterator must be read in this process.
     start: _Start
 
-    def job(self, key: int | None) -> tuple[Any, tuple[_Start, int]]:
+    def job(self, key: int | None) -> tuple[tuple[Iterable[object], int, int | None], tuple[_Start, int]]:
         """The job for a runner, and its note. The bytes are measured now, since the ops may change the items."""
         size = 0 if self.start.weight else size_of(list(self.items))
         return (self.items, self.start.number, key), (self.start, size)
@@ -78,17 +79,21 @@ class _Unit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stage(Local):
-    """Items go to the workers in units, whose sizes and seeds depend on the data alone."""
+    """Several ops that follow one another, run as one step.
+
+    Items go to the workers in runs that are called units. The size and the seed of a unit depend on the data alone, so
+    the number of workers changes no result. The first units are small, and serve to measure the items: the warm-up.
+    """
 
     seeded_ops: Seeded
-    piecewise: bool = False  # Without workers, each result is then a chunk. Those of a unit have one cursor object.
+    piecewise: bool = False  # If set, and without workers, each result is a chunk. A unit's chunks share one cursor.
 
     @property
     def ops(self) -> Ops:
         return self.seeded_ops.function
 
     @property
-    def work(self) -> Callable[[Any], Any] | None:
+    def work(self) -> Seeded | None:
         return self.seeded_ops if any(op.user_code for op in self.ops) else None
 
     @property
@@ -117,6 +122,9 @@ class Stage(Local):
         """Units are multiples of this, so that no batch spans two."""
         return math.prod(op.group or 1 for op in self.ops)
 
+    def identity(self) -> StepIdentity:
+        return StepIdentity("stage", ops=[op.identity.encoded() for op in self.ops])
+
     def describe(self) -> str:
         return self.ops.name
 
@@ -130,7 +138,7 @@ class Stage(Local):
         wanted = min(_UNIT_ITEMS, CHUNK_BYTES // weight, number // _WARM_UP) if weight else 1
         return max(wanted // self._multiple, 1) * self._multiple
 
-    def _weight(self, taken: int, made: list[Any]) -> int:
+    def _weight(self, taken: int, made: list[object]) -> int:
         """The bytes of an item, from those of a unit of the warm-up before and after the ops."""
         return max(taken, size_of(made)) // self._multiple + 1
 
@@ -145,7 +153,7 @@ class Stage(Local):
     def _goes_to_workers(self, context: Context) -> bool:
         return self.work is not None and context.run is not run_inline and not self.in_order
 
-    def _draws(self, context: Context, key: int, *unit: int) -> AbstractContextManager[Any]:
+    def _draws(self, context: Context, key: int, *unit: int) -> AbstractContextManager[None]:
         return Draws(self.ops, key, *unit) if context.seeds else contextlib.nullcontext()
 
     def _pieces(self, unit: _Unit, context: Context, key: int | None) -> Iterator[tuple[Items, _Start, int]]:
@@ -177,7 +185,7 @@ class Stage(Local):
                 continue
             for items, start in alike:
                 draws = draws_for(context, key or 0, start.number)
-                for made, mark in replayed(chunks_of(self.ops.apply(items)), draws, inner, self.describe()):
+                for made, mark in replayed(chunks_of(self.ops.apply(iter(items))), draws, inner, self.describe()):
                     yield made, start._replace(inner=mark), 0
                 inner = None
 
@@ -204,7 +212,7 @@ class Stage(Local):
                 inner = None
             weight = weight or 1
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         if self._goes_to_workers(context):
             return by_chunks(self, context)
         inputs = lazily(self.upstream, context)
@@ -214,17 +222,17 @@ class Stage(Local):
             return within(self._draws(context, key_of(self, context)), self.ops.stream(inputs))
         return self._in_seeded_units(inputs, context)
 
-    def _in_seeded_units(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+    def _in_seeded_units(self, inputs: Iterator[object], context: Context) -> Iterator[object]:
         """The units and seeds of `open`, so that user code draws the same."""
         key, number, weight = key_of(self, context), 0, None
         for first in inputs:
             warming = number < _WARM_UP
             count = self._unit_size(number, None if warming else weight)
-            unit: Iterator[Any] = itertools.chain([first], itertools.islice(inputs, count - 1))
+            unit: Iterator[object] = itertools.chain([first], itertools.islice(inputs, count - 1))
             if warming:
-                taken: list[Any] = []
+                taken: list[object] = []
                 results = self.ops.stream(_noted(unit, taken), number)
-                made: list[Any] = []
+                made: list[object] = []
                 yield from _noted(within(self._draws(context, key, number), results), made)
                 weight = self._weight(size_of(taken), made)
             else:
@@ -253,14 +261,16 @@ class _Batches(Group):
         """Parts take whole batches, so that there is one short batch in all, where the counts allow it."""
         return super().split(part._replace(run=part.run * self.size))
 
-    def items(self, context: Context) -> Iterator[Any]:
+    def items(self, context: Context) -> Iterator[object]:
         for batch in batches(lazily(self.upstream, context), self.size, self.drop_last, Items):
             yield from self.nest(batch, self.size)
 
 
-def batched(upstream: Plan, size: int, drop_last: bool = False, wrap: Callable[[Any], Any] = DataChunk) -> Plan:
+def batched(
+    upstream: Plan, size: int, drop_last: bool = False, wrap: Callable[[list[Any]], object] = DataChunk
+) -> Plan:
     """Within the stage before it, if it is known how many items that needs for a batch."""
     cut = functools.partial(batches, size=size, drop_last=drop_last, wrap=wrap)
     if size == 1 or (isinstance(upstream, Stage) and all(op.group for op in upstream.ops)):
-        return then(upstream, Op(f"batch({size})", cut, size, user_code=False))
+        return then(upstream, Op(f"batch({size})", StepIdentity("batch_op", size=size), cut, size, user_code=False))
     return _Batches(upstream, size, drop_last, lambda chunk, _: Items(list(cut(chunk))))

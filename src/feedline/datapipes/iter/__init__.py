@@ -1,7 +1,5 @@
 """Pipes that are read in order. Each is described at its functional form, which is a method of `IterDataPipe`."""
 
-from typing import Any
-
 from feedline.datapipes.iter.archives import Decompressor, TarArchiveLoader, WebDataset, ZipArchiveLoader
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.combining import (
@@ -37,7 +35,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type[IterDataPipe[object]]:
     if name == "MapToIterConverter":  # torchdata has it here.
         from feedline.datapipes.map import MapToIterConverter
 

@@ -11,22 +11,24 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Self
 
-from feedline.datapipes._checks import pipe, stated
+from feedline.datapipes._checks import StatedLength, pipe
 from feedline.datapipes._files import File, Lease, name_and_stream, naming
 from feedline.datapipes._items import Member
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand, Fresh, Regroup
 from feedline.datapipes._steps.ops import mapping
 from feedline.datapipes._steps.stage import then
+from feedline.datapipes._types import NamedBinary, NamedStream, Stream
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import redact
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 _HELD_BYTES = 64 << 20  # A larger member is read in place, and keeps its archive open.
-_OPENERS: dict[str, Callable[[Any], Any]] = {
+_OPENERS: dict[str, Callable[[IO[bytes]], object]] = {
     "gzip": gzip.open,
     "lzma": lzma.open,
     "bzip2": bz2.open,
@@ -38,7 +40,7 @@ _ENDINGS = {".tar": "tar", ".tgz": "tar", ".gz": "gzip", ".xz": "lzma", ".bz2": 
 _NAME = re.compile(r"(.*?)(\.[^/]*)")  # Splits a path at the first dot of its last part.
 
 
-def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> tuple[str, Any]:
+def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> NamedBinary:
     """Users write to these paths, so none may lead out of the archive's."""
     if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in re.split(r"[/\\]", name):
         raise ValueError(f"{redact(archive)} has a member outside its own folder: {name!r}")
@@ -52,7 +54,7 @@ def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> tupl
     return path, member
 
 
-def _binary(file: Any, name: str) -> Any:
+def _binary(file: Stream, name: str) -> IO[bytes]:
     if isinstance(file.read(0), str):
         raise TypeError(f'{redact(name)} is open as text. Open archives with mode="b".')
     return file
@@ -60,7 +62,7 @@ def _binary(file: Any, name: str) -> Any:
 
 class _Header(tarfile.TarInfo):
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         """`tarfile` would take a header that is damaged or missing for the end."""
         try:
             return super().fromtarfile(archive)
@@ -71,16 +73,16 @@ class _Header(tarfile.TarInfo):
 
 
 @pipe
-class TarArchiveLoader(IterDataPipe[tuple[str, Any]]):
-    datapipe: Any
+class TarArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
+    datapipe: Iterable[NamedStream]
     mode: str = "r:*"
     length: int = -1
 
-    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
+    def _members(self, item: NamedStream) -> Iterator[NamedBinary]:
         name, stream = name_and_stream(item, "load_from_tar")
         with naming(name):
             lease = Lease(stream)
-            archive = lease.file
+            archive: Stream | tarfile.TarFile = lease.file
             if not isinstance(archive, tarfile.TarFile):
                 mode: Any = self.mode if _binary(archive, name).seekable() else self.mode.replace(":", "|")
                 archive = tarfile.open(mode=mode, fileobj=archive, tarinfo=_Header)  # noqa: SIM115
@@ -90,22 +92,19 @@ class TarArchiveLoader(IterDataPipe[tuple[str, Any]]):
                     yield _member(name, header.name, header.size, archive.extractfile(header), lease)
 
     def _plan(self, setting: Setting) -> Plan:
-        return Expand(setting.plan(self.datapipe), "load from tar", self._members)
-
-    def __len__(self) -> int:
-        return stated(self, self.length)
+        return Expand(setting.plan(self.datapipe), "load from tar", StepIdentity("load_from_tar"), self._members)
 
 
 @pipe
-class ZipArchiveLoader(IterDataPipe[tuple[str, Any]]):
-    datapipe: Any
+class ZipArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
+    datapipe: Iterable[NamedStream]
     length: int = -1
 
-    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
+    def _members(self, item: NamedStream) -> Iterator[NamedBinary]:
         name, stream = name_and_stream(item, "load_from_zip")
         with naming(name):
             lease = Lease(stream)
-            archive = lease.file
+            archive: Stream | zipfile.ZipFile = lease.file
             if not isinstance(archive, zipfile.ZipFile):
                 archive = zipfile.ZipFile(_binary(archive, name))
             for header in archive.infolist():
@@ -113,13 +112,10 @@ class ZipArchiveLoader(IterDataPipe[tuple[str, Any]]):
                     yield _member(name, header.filename, header.file_size, archive.open(header), lease)
 
     def _plan(self, setting: Setting) -> Plan:
-        return Expand(setting.plan(self.datapipe), "load from zip", self._members)
-
-    def __len__(self) -> int:
-        return stated(self, self.length)
+        return Expand(setting.plan(self.datapipe), "load from zip", StepIdentity("load_from_zip"), self._members)
 
 
-def _open_copy(kind: str, name: str, stream: Any) -> Any:
+def _open_copy(kind: str, name: str, stream: Stream) -> object:
     return _OPENERS[kind](_binary(copy.copy(stream), name))
 
 
@@ -132,7 +128,7 @@ def _kind_of(name: str) -> str:
     return _ENDINGS[ending]
 
 
-def _decompressed(kind: str | None, item: Any) -> tuple[str, Any]:
+def _decompressed(kind: str | None, item: NamedStream) -> tuple[str, object]:
     name, stream = name_and_stream(item, "decompress")
     kind = kind or _kind_of(name)
     if isinstance(stream, File | Member):
@@ -142,7 +138,7 @@ def _decompressed(kind: str | None, item: Any) -> tuple[str, Any]:
 
 @pipe
 class Decompressor(IterDataPipe[tuple[str, Any]]):
-    source_datapipe: Any
+    source_datapipe: Iterable[NamedStream]
     file_type: str | None = None
 
     def __post_init__(self) -> None:
@@ -151,12 +147,13 @@ class Decompressor(IterDataPipe[tuple[str, Any]]):
             raise ValueError(f"file_type must be one of {list(_OPENERS)}, not {self.file_type!r}.")
 
     def _plan(self, setting: Setting) -> Plan:
-        op = mapping("decompress", functools.partial(_decompressed, self.file_type), user_code=False)
+        opened = functools.partial(_decompressed, self.file_type)
+        op = mapping("decompress", StepIdentity("decompress"), opened, user_code=False)
         return then(setting.plan(self.source_datapipe), op)
 
 
-def _samples(pairs: Iterator[tuple[str, Any]]) -> Iterator[Any]:
-    sample: dict[str, Any] = {}
+def _samples(pairs: Iterator[tuple[str, object]]) -> Iterator[dict[str, object] | Fresh]:
+    sample: dict[str, object] = {}
     for path, value in pairs:
         if (parts := _NAME.fullmatch(path.replace("\\", "/"))) is None:
             continue
@@ -174,7 +171,8 @@ def _samples(pairs: Iterator[tuple[str, Any]]) -> Iterator[Any]:
 
 @pipe
 class WebDataset(IterDataPipe[dict[str, Any]]):
-    source_datapipe: Any
+    source_datapipe: Iterable[tuple[str, object]]
 
     def _plan(self, setting: Setting) -> Plan:
-        return Regroup((setting.plan(self.source_datapipe),), "webdataset", _samples, within_files=True)
+        inputs = (setting.plan(self.source_datapipe),)
+        return Regroup("webdataset", StepIdentity("webdataset"), inputs, _samples, within_files=True)

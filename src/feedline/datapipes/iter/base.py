@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, overload
 
 import torch.utils.data as stock
 
@@ -11,16 +11,14 @@ from feedline.core.collate import default_collate
 from feedline.datapipes import iter as pipes
 from feedline.datapipes._items import DataChunk
 from feedline.datapipes._pipe import Pipe
+from feedline.datapipes._types import Fields, K, NamedBinary, NamedStream, Path, T_co, U
 
 if TYPE_CHECKING:
+    from feedline.datapipes.iter.selecting import Seed
     from feedline.datapipes.map import MapDataPipe
 
-T_co = TypeVar("T_co", covariant=True)
-U = TypeVar("U")
-Function = Callable[..., Any]
 
-
-class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
+class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
     """A chain of steps. For a step of your own, subclass it and define `__iter__`.
 
     That runs in the training process. If it keeps nothing from one item to the next, set `itemwise = True` on the
@@ -29,17 +27,29 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
     >>> IterableWrapper(range(10)).shuffle().map(lambda n: n * n).batch(4)
     """
 
+    if TYPE_CHECKING:  # A pipe whose length is unknown raises a TypeError.
+
+        def __len__(self) -> int: ...
+
     # Computing
 
+    @overload
+    def map(self, fn: Callable[[T_co], U]) -> IterDataPipe[U]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., object], input_col: Fields, output_col: Fields = None, **kwargs: Any
+    ) -> IterDataPipe[Any]: ...
+    @overload
+    def map(self, fn: Callable[Concatenate[T_co, ...], U], **kwargs: Any) -> IterDataPipe[U]: ...
     def map(
         self,
         fn: Callable[..., U],
-        input_col: Any = None,
-        output_col: Any = None,
+        input_col: Fields = None,
+        output_col: Fields = None,
         *,
-        fn_args: Sequence[Any] = (),
-        fn_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        fn_args: Sequence[object] = (),
+        fn_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> IterDataPipe[U]:
         """Call `fn` on each item, with any further arguments after it.
 
@@ -47,21 +57,33 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         """
         return pipes.Mapper(self, fn, input_col, output_col, fn_args=fn_args, fn_kwargs=fn_kwargs, **kwargs)
 
-    def filter(self, filter_fn: Function, input_col: Any = None) -> IterDataPipe[T_co]:
+    @overload
+    def filter(self, filter_fn: Callable[[T_co], object]) -> IterDataPipe[T_co]: ...
+    @overload
+    def filter(self, filter_fn: Callable[..., object], input_col: Fields) -> IterDataPipe[T_co]: ...
+    def filter(self, filter_fn: Callable[..., object], input_col: Fields = None) -> IterDataPipe[T_co]:
         """Keep the items for which `filter_fn` is true."""
         return pipes.Filter(self, filter_fn, input_col)
 
-    def flatmap(self, fn: Callable[..., Iterable[U]] | None = None, input_col: Any = None) -> IterDataPipe[U]:
+    @overload
+    def flatmap(self, fn: Callable[[T_co], Iterable[U]]) -> IterDataPipe[U]: ...
+    @overload
+    def flatmap(self, fn: Callable[..., Iterable[U]], input_col: Fields) -> IterDataPipe[U]: ...
+    @overload
+    def flatmap(self, fn: None = None, input_col: Fields = None) -> IterDataPipe[Any]: ...
+    def flatmap(self, fn: Callable[..., Iterable[U]] | None = None, input_col: Fields = None) -> IterDataPipe[U]:
         """Each of the items that `fn` makes of an item."""
         return pipes.FlatMapper(self, fn, input_col)
 
     def map_batches(
-        self, fn: Callable[[list[Any]], Iterable[U]], batch_size: int, input_col: Any = None
+        self, fn: Callable[[list[Any]], Iterable[U]], batch_size: int, input_col: Fields = None
     ) -> IterDataPipe[U]:
         """Call `fn` on lists of `batch_size` items, and give its results one by one."""
         return pipes.BatchMapper(self, fn, batch_size, input_col)
 
-    def collate(self, conversion: Function = default_collate, collate_fn: Function | None = None) -> IterDataPipe[Any]:
+    def collate(
+        self, conversion: Callable[..., object] = default_collate, collate_fn: Callable[[T_co], object] | None = None
+    ) -> IterDataPipe[Any]:
         """Make each batch into tensors."""
         return pipes.Collator(self, conversion, collate_fn)
 
@@ -87,27 +109,45 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         """State what `len` gives. The items stay as they are."""
         return pipes.LengthSetter(self, length)
 
+    @overload
     def random_split(
-        self, weights: Mapping[Any, float], seed: Any, total_length: int | None = None, target: Any = None
-    ) -> Any:
+        self, weights: Mapping[K, float], seed: Seed, total_length: int | None = None
+    ) -> list[IterDataPipe[T_co]]: ...
+    @overload
+    def random_split(
+        self, weights: Mapping[K, float], seed: Seed, total_length: int | None = None, target: K = ...
+    ) -> IterDataPipe[T_co]: ...
+    def random_split(
+        self, weights: Mapping[K, float], seed: Seed, total_length: int | None = None, target: K | None = None
+    ) -> object:
         """One pipe for each key of `weights`, or that of `target`. They share no item, in any epoch."""
         return pipes.RandomSplitter(self, weights, seed, total_length, target)
 
     # Grouping
 
+    @overload
+    def batch(self, batch_size: int, drop_last: bool = False) -> IterDataPipe[DataChunk[T_co]]: ...
+    @overload
     def batch(
-        self, batch_size: int, drop_last: bool = False, wrapper_class: Function = DataChunk
-    ) -> IterDataPipe[DataChunk[Any]]:
+        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[T_co]], U] = ...
+    ) -> IterDataPipe[U]: ...
+    def batch(
+        self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[T_co]], object] = DataChunk
+    ) -> IterDataPipe[object]:
         """Lists of `batch_size` items."""
         return pipes.Batcher(self, batch_size, drop_last, wrapper_class)
 
-    def unbatch(self, unbatch_level: int = 1) -> IterDataPipe[Any]:
+    @overload
+    def unbatch(self: IterDataPipe[Sequence[U]]) -> IterDataPipe[U]: ...
+    @overload
+    def unbatch(self, unbatch_level: int = 1) -> IterDataPipe[Any]: ...
+    def unbatch(self, unbatch_level: int = 1) -> IterDataPipe[object]:
         """Undo this many levels of lists, or all with -1."""
         return pipes.UnBatcher(self, unbatch_level)
 
     def groupby(
         self,
-        group_key_fn: Function,
+        group_key_fn: Callable[[T_co], Hashable],
         *,
         keep_key: bool = False,
         buffer_size: int | None = 10000,
@@ -132,9 +172,9 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         drop_last: bool = False,
         batch_num: int = 100,
         bucket_num: int = 1,
-        sort_key: Function | None = None,
+        sort_key: Callable[[DataChunk[T_co]], Iterable[T_co]] | None = None,
         use_in_batch_shuffle: bool = True,
-    ) -> IterDataPipe[DataChunk[Any]]:
+    ) -> IterDataPipe[DataChunk[T_co]]:
         """Batches from buckets of `batch_num` batches. `sort_key` takes a bucket, and returns it sorted."""
         return pipes.BucketBatcher(self, batch_size, drop_last, batch_num, bucket_num, sort_key, use_in_batch_shuffle)
 
@@ -146,50 +186,60 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         max_len: int | None = None,
         buffer_size: int = 1000,
         include_padding: bool = False,
-    ) -> IterDataPipe[DataChunk[Any]]:
+    ) -> IterDataPipe[DataChunk[T_co]]:
         """Batches of items of like length, up to a total. Items outside `min_len` and `max_len` are left out."""
         return pipes.MaxTokenBucketizer(self, max_token_count, len_fn, min_len, max_len, buffer_size, include_padding)
 
     # Combining
 
-    def concat(self, *datapipes: Iterable[Any]) -> IterDataPipe[Any]:
+    def concat(self, *datapipes: Iterable[U]) -> IterDataPipe[T_co | U]:
         """This pipe's items, and then those of the others."""
         return pipes.Concater(self, *datapipes)
 
-    def zip(self, *datapipes: Iterable[Any]) -> IterDataPipe[tuple[Any, ...]]:
+    @overload
+    def zip(self, other: Iterable[U], /) -> IterDataPipe[tuple[T_co, U]]: ...
+    @overload
+    def zip(self, *datapipes: Iterable[object]) -> IterDataPipe[tuple[Any, ...]]: ...
+    def zip(self, *datapipes: Iterable[object]) -> IterDataPipe[tuple[object, ...]]:
         """Tuples with an item of each pipe, until one ends."""
         return pipes.Zipper(self, *datapipes)
 
-    def mux(self, *datapipes: Iterable[Any]) -> IterDataPipe[Any]:
+    def mux(self, *datapipes: Iterable[U]) -> IterDataPipe[T_co | U]:
         """An item of each pipe in turn, for as many whole rounds as there are."""
         return pipes.Multiplexer(self, *datapipes)
 
     def zip_with_iter(
         self,
-        ref_datapipe: Iterable[Any],
-        key_fn: Function,
-        ref_key_fn: Function | None = None,
+        ref_datapipe: Iterable[U],
+        key_fn: Callable[[T_co], Hashable],
+        ref_key_fn: Callable[[U], Hashable] | None = None,
         keep_key: bool = False,
         buffer_size: int | None = 10000,
-        merge_fn: Function | None = None,
+        merge_fn: Callable[[T_co, U], object] | None = None,
     ) -> IterDataPipe[Any]:
         """Pair each item with the one of `ref_datapipe` that has the same key."""
         return pipes.IterKeyZipper(self, ref_datapipe, key_fn, ref_key_fn, keep_key, buffer_size, merge_fn)
 
-    def fork(self, num_instances: int, buffer_size: int = 1000, copy: Literal["shallow", "deep"] | None = None) -> Any:
+    def fork(
+        self, num_instances: int, buffer_size: int = 1000, copy: Literal["shallow", "deep"] | None = None
+    ) -> list[IterDataPipe[T_co]]:
         """A list of pipes that each give all the items. One may be ahead of another by `buffer_size`."""
         return pipes.Forker(self, num_instances, buffer_size, copy)
 
     def demux(
-        self, num_instances: int, classifier_fn: Function, drop_none: bool = False, buffer_size: int = 1000
-    ) -> Any:
+        self,
+        num_instances: int,
+        classifier_fn: Callable[[T_co], int | None],
+        drop_none: bool = False,
+        buffer_size: int = 1000,
+    ) -> list[IterDataPipe[T_co]]:
         """A list of pipes. Each item goes to the one that `classifier_fn` names, and `buffer_size` may wait."""
         return pipes.Demultiplexer(self, num_instances, classifier_fn, drop_none, buffer_size)
 
     # Files
 
     def list_files(
-        self,
+        self: IterDataPipe[Path],
         masks: str | Sequence[str] = "",
         *,
         recursive: bool = False,
@@ -203,33 +253,39 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         )
 
     def open_files(
-        self, mode: str = "r", encoding: str | None = None, length: int = -1
-    ) -> IterDataPipe[tuple[str, Any]]:
+        self: IterDataPipe[Path], mode: str = "r", encoding: str | None = None, length: int = -1
+    ) -> IterDataPipe[NamedStream]:
         """Pairs of a path and its file, which opens when it is first used."""
         return pipes.FileOpener(self, mode, encoding, length)
 
-    def list_files_by_fsspec(self, masks: str | Sequence[str] = "", **kwargs: Any) -> IterDataPipe[str]:
+    def list_files_by_fsspec(
+        self: IterDataPipe[Path], masks: str | Sequence[str] = "", **kwargs: object
+    ) -> IterDataPipe[str]:
         """The entries at each URL, sorted. `kwargs` are the file system's."""
         return pipes.FSSpecFileLister(self, masks, **kwargs)
 
     def open_files_by_fsspec(
-        self, mode: str = "r", *, kwargs_for_open: Mapping[str, Any] | None = None, **kwargs: Any
-    ) -> IterDataPipe[tuple[str, Any]]:
+        self: IterDataPipe[str],
+        mode: str = "r",
+        *,
+        kwargs_for_open: Mapping[str, object] | None = None,
+        **kwargs: object,
+    ) -> IterDataPipe[NamedStream]:
         """Pairs of a URL and its file. `kwargs` are the file system's."""
         return pipes.FSSpecFileOpener(self, mode, kwargs_for_open=kwargs_for_open, **kwargs)
 
     def read_from_http(
-        self, timeout: float | None = None, skip_on_error: bool = False, **kwargs: Any
-    ) -> IterDataPipe[tuple[str, Any]]:
+        self: IterDataPipe[str], timeout: float | None = None, skip_on_error: bool = False, **kwargs: object
+    ) -> IterDataPipe[NamedBinary]:
         """Pairs of a URL and its binary file, with retries. `kwargs` may be `headers`, `auth` and `verify`."""
         return pipes.HttpReader(self, timeout, skip_on_error, **kwargs)
 
-    def read_from_stream(self, chunk: int | None = None) -> IterDataPipe[tuple[str, Any]]:
+    def read_from_stream(self: IterDataPipe[NamedStream], chunk: int | None = None) -> IterDataPipe[tuple[str, Any]]:
         """Pairs of a name and the file's content, whole or in pieces of `chunk`."""
         return pipes.StreamReader(self, chunk)
 
     def readlines(
-        self,
+        self: IterDataPipe[NamedStream],
         *,
         skip_lines: int = 0,
         strip_newline: bool = True,
@@ -250,7 +306,7 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         )
 
     def parse_csv(
-        self,
+        self: IterDataPipe[NamedStream],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -271,7 +327,7 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         )
 
     def parse_csv_as_dict(
-        self,
+        self: IterDataPipe[NamedStream],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -284,23 +340,25 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
             self, skip_lines=skip_lines, encoding=encoding, errors=errors, return_path=return_path, **fmtparams
         )
 
-    def parse_json_files(self, **kwargs: Any) -> IterDataPipe[tuple[str, Any]]:
+    def parse_json_files(self: IterDataPipe[NamedStream], **kwargs: object) -> IterDataPipe[tuple[str, Any]]:
         """Pairs of a file's name and its value. `kwargs` are those of `json.loads`."""
         return pipes.JsonParser(self, **kwargs)
 
-    def load_from_tar(self, mode: str = "r:*", length: int = -1) -> IterDataPipe[tuple[str, Any]]:
+    def load_from_tar(
+        self: IterDataPipe[NamedStream], mode: str = "r:*", length: int = -1
+    ) -> IterDataPipe[NamedBinary]:
         """Pairs of a path under the archive's, and that member as a binary file."""
         return pipes.TarArchiveLoader(self, mode, length)
 
-    def load_from_zip(self, length: int = -1) -> IterDataPipe[tuple[str, Any]]:
+    def load_from_zip(self: IterDataPipe[NamedStream], length: int = -1) -> IterDataPipe[NamedBinary]:
         """Pairs of a path under the archive's, and that member as a binary file."""
         return pipes.ZipArchiveLoader(self, length)
 
-    def decompress(self, file_type: str | None = None) -> IterDataPipe[tuple[str, Any]]:
+    def decompress(self: IterDataPipe[NamedStream], file_type: str | None = None) -> IterDataPipe[tuple[str, Any]]:
         """Open each binary file through gzip, lzma, bzip2, tar or zip. By default its name says which."""
         return pipes.Decompressor(self, file_type)
 
-    def webdataset(self) -> IterDataPipe[dict[str, Any]]:
+    def webdataset(self: IterDataPipe[tuple[str, object]]) -> IterDataPipe[dict[str, Any]]:
         """One dict for each run of pairs whose names agree up to the first dot, by extension and with `__key__`."""
         return pipes.WebDataset(self)
 
@@ -322,7 +380,9 @@ class IterDataPipe(Pipe, stock.IterDataPipe[T_co]):
         """Keep the first epoch's items for the later ones, up to `size` MB."""
         return pipes.InMemoryCacheHolder(self, size)
 
-    def to_map_datapipe(self, key_value_fn: Function | None = None) -> MapDataPipe[Any]:
+    def to_map_datapipe(
+        self, key_value_fn: Callable[[T_co], tuple[Hashable, object]] | None = None
+    ) -> MapDataPipe[Any]:
         """Hold (key, value) pairs in memory, to be read by key."""
         from feedline.datapipes.map import IterToMapConverter
 

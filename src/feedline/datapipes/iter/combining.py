@@ -6,45 +6,49 @@ import copy as copying
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic
 
-from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._checks import SameLength, at_least, callables, len_of, pipe
 from feedline.datapipes._items import Items, copied
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Fresh, Regroup
 from feedline.datapipes._steps.branches import Branch, Hub
 from feedline.datapipes._steps.mixing import Sampled
-from feedline.datapipes._steps.ops import Op, mapping, name_of
+from feedline.datapipes._steps.ops import Op, calling, mapping
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes.iter.base import Function, IterDataPipe
+from feedline.datapipes._types import K, T, U
+from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.identity import StepIdentity
 from feedline.streams.joins import Concatenate, Zip
 from feedline.streams.plan import Plan
 
 
-def _shallow(item: Any) -> Any:
+def _shallow(item: T) -> T:
     return copied(copying.copy(item))
 
 
-_COPIES: dict[str | None, Any] = {None: copied, "shallow": _shallow, "deep": copying.deepcopy}
+_COPIES: dict[str | None, Callable[[object], object]] = {None: copied, "shallow": _shallow, "deep": copying.deepcopy}
 
 
-def _abreast(sources: Iterable[Any], setting: Setting) -> tuple[Plan, ...]:
+def _abreast(sources: Iterable[Iterable[object]], setting: Setting) -> tuple[Plan, ...]:
     return tuple(map(setting.but(abreast=True).plan, sources))
 
 
-class _OfSeveral(IterDataPipe[Any]):
-    def __init__(self, *datapipes: Any) -> None:
+class _OfSeveral(IterDataPipe[U], Generic[T, U]):
+    """A pipe that makes items of type `U` from inputs whose items are of type `T`."""
+
+    def __init__(self, *datapipes: Iterable[T]) -> None:
         at_least(1, datapipes=len(datapipes))
         self.datapipes = datapipes
 
 
-class Concater(_OfSeveral):
+class Concater(_OfSeveral[T, T]):
     def _plan(self, setting: Setting) -> Plan:
         return Concatenate(tuple(map(setting.plan, self.datapipes)))
 
     def __len__(self) -> int:
-        return sum(map(len, self.datapipes))
+        return sum(map(len_of, self.datapipes))
 
 
 def _tuples(parts: Sequence[Items | None]) -> Items:
@@ -52,27 +56,32 @@ def _tuples(parts: Sequence[Items | None]) -> Items:
     return Items(list(zip(*chunks, strict=True)), any(chunk.fleeting for chunk in chunks))
 
 
-class Zipper(_OfSeveral):
+class _SideBySide(_OfSeveral[T, U]):
     def _plan(self, setting: Setting) -> Plan:
         return Zip(_abreast(self.datapipes, setting), _tuples, shortest=True)
 
     def __len__(self) -> int:
-        return min(map(len, self.datapipes))
+        return min(map(len_of, self.datapipes))
 
 
-class Multiplexer(Zipper):
+class Zipper(_SideBySide[object, tuple[Any, ...]]):
+    """See `IterDataPipe.zip`."""
+
+
+class Multiplexer(_SideBySide[T, T]):
     def _plan(self, setting: Setting) -> Plan:
-        return then(super()._plan(setting), Op("in turn", itertools.chain.from_iterable, group=None, user_code=False))
+        op = Op("in turn", StepIdentity("mux"), itertools.chain.from_iterable, group=None, user_code=False)
+        return then(super()._plan(setting), op)
 
     def __len__(self) -> int:
         return super().__len__() * len(self.datapipes)
 
 
 @pipe
-class SampleMultiplexer(IterDataPipe[Any]):
+class SampleMultiplexer(IterDataPipe[T]):
     """Each item comes from a pipe that is drawn by its weight, until all have ended."""
 
-    pipes_to_weights_dict: Mapping[Any, float]
+    pipes_to_weights_dict: Mapping[IterDataPipe[T], float]
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -86,36 +95,40 @@ class SampleMultiplexer(IterDataPipe[Any]):
         return Sampled(_abreast(weights, setting), shares, self.seed, least_share=1e-5 if setting.plain else 0.01)
 
     def __len__(self) -> int:
-        return sum(map(len, self.pipes_to_weights_dict))
+        return sum(map(len_of, self.pipes_to_weights_dict))
 
 
-def _merged(merge: Callable[[Any, Any], Any], pair: tuple[Any, Any]) -> Any:
+def _merged(merge: Callable[[T, U], object], pair: tuple[T, U]) -> object:
     return merge(*pair)
 
 
-def _merged_with_key(merge: Callable[[Any, Any], Any], keyed: tuple[Any, tuple[Any, Any]]) -> tuple[Any, Any]:
+def _merged_with_key(merge: Callable[[T, U], object], keyed: tuple[K, tuple[T, U]]) -> tuple[K, object]:
     key, pair = keyed
     return key, merge(*pair)
 
 
 @pipe
-class IterKeyZipper(IterDataPipe[Any]):
-    source_datapipe: Any
-    ref_datapipe: Any
-    key_fn: Callable[[Any], Any]
-    ref_key_fn: Callable[[Any], Any] | None = None
+class IterKeyZipper(SameLength, IterDataPipe[Any], Generic[T, U]):
+    source_datapipe: Iterable[T]
+    ref_datapipe: Iterable[U]
+    key_fn: Callable[[T], Hashable]
+    ref_key_fn: Callable[[U], Hashable] | None = None
     keep_key: bool = False
     buffer_size: int | None = 10000
-    merge_fn: Callable[[Any, Any], Any] | None = None
+    merge_fn: Callable[[T, U], object] | None = None
 
     def __post_init__(self) -> None:
         callables(key_fn=self.key_fn, ref_key_fn=self.ref_key_fn, merge_fn=self.merge_fn)
         at_least(1, buffer_size=self.buffer_size)
 
     def _pairs(
-        self, key_fn: Function, key_of: Function, items: Iterator[Any], references: Iterator[Any]
-    ) -> Iterator[Any]:
-        waiting = OrderedDict[Any, Any]()  # References that have come before their items.
+        self,
+        key_fn: Callable[[T], Hashable],
+        key_of: Callable[..., Hashable],
+        items: Iterator[T],
+        references: Iterator[U],
+    ) -> Iterator[object]:
+        waiting = OrderedDict[Hashable, U]()  # References that have come before their items.
         fresh = Fresh()
         for item in items:
             key = key_fn(item)
@@ -142,22 +155,18 @@ class IterKeyZipper(IterDataPipe[Any]):
         key_fn, habits = setting.examine(self.key_fn)
         ref_key_fn, ref_habits = setting.examine(self.ref_key_fn)
         pairs = functools.partial(self._pairs, key_fn, ref_key_fn or key_fn)
-        plan = Regroup(
-            inputs, f"zip_with_iter({name_of(self.key_fn)})", pairs, habits.keeps_state or ref_habits.keeps_state
-        )
+        keeps_state = habits.keeps_state or ref_habits.keeps_state
+        plan = Regroup(*calling("zip_with_iter", self.key_fn), inputs, pairs, keeps_state)
         if self.merge_fn is None:
             return plan
         merge_fn, habits = setting.examine(self.merge_fn, plan)
         merged = functools.partial(_merged_with_key if self.keep_key else _merged, merge_fn)
-        return then(plan, mapping(f"merge({name_of(self.merge_fn)})", merged, habits=habits))
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
+        return then(plan, mapping(*calling("merge", self.merge_fn), merged, habits=habits))
 
 
 @pipe
 class _Child(IterDataPipe[Any]):
-    source: Any
+    source: Iterable[object]
     hub: Hub
     number: int
 
@@ -174,11 +183,13 @@ class _Child(IterDataPipe[Any]):
         )
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len_of(self.source)
 
 
-class Forker(IterDataPipe[Any]):
-    def __new__(cls, datapipe: Any, num_instances: int, buffer_size: int = 1000, copy: str | None = None) -> Any:
+class Forker(IterDataPipe[T]):
+    def __new__(
+        cls, datapipe: Iterable[T], num_instances: int, buffer_size: int = 1000, copy: str | None = None
+    ) -> Any:
         at_least(1, num_instances=num_instances)
         if copy not in _COPIES:
             raise ValueError(f'copy must be None, "shallow" or "deep", not {copy!r}.')
@@ -187,10 +198,10 @@ class Forker(IterDataPipe[Any]):
 
 
 @pipe
-class _Classified(IterDataPipe[tuple[int, Any]]):
-    datapipe: Any
+class _Classified(IterDataPipe[tuple[int, T]]):
+    datapipe: Iterable[T]
     count: int
-    classifier_fn: Callable[[Any], int | None]
+    classifier_fn: Callable[[T], int | None]
     drop_none: bool
 
     def _plan(self, setting: Setting) -> Plan:
@@ -198,23 +209,23 @@ class _Classified(IterDataPipe[tuple[int, Any]]):
         classify, habits = setting.examine(self.classifier_fn, upstream)
         numbers, drop_none = range(self.count), self.drop_none
 
-        def apply(items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        def apply(items: Iterator[T]) -> Iterator[tuple[int, T]]:
             for item in items:
                 if (number := classify(item)) is not None and number in numbers:
                     yield int(number), item
                 elif number is not None or not drop_none:
                     raise ValueError(f"The classifier_fn of demux must give 0 to {numbers[-1]}, not {number!r}.")
 
-        name = f"classify({name_of(self.classifier_fn)})"
-        return then(upstream, Op(name, apply, group=None, habits=habits._replace(refills=False)))
+        op = Op(*calling("classify", self.classifier_fn), apply, group=None, habits=habits._replace(refills=False))
+        return then(upstream, op)
 
 
-class Demultiplexer(IterDataPipe[Any]):
+class Demultiplexer(IterDataPipe[T]):
     def __new__(
         cls,
-        datapipe: Any,
+        datapipe: Iterable[T],
         num_instances: int,
-        classifier_fn: Callable[[Any], int | None],
+        classifier_fn: Callable[[T], int | None],
         drop_none: bool = False,
         buffer_size: int = 1000,
     ) -> Any:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Generic
 
-from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._checks import at_least, callables, len_of, pipe
 from feedline.datapipes._items import DataChunk
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Fresh, Regroup, Shuffle
-from feedline.datapipes._steps.ops import Op, name_of
+from feedline.datapipes._steps.ops import Op, calling
 from feedline.datapipes._steps.stage import batched, then
+from feedline.datapipes._types import T
 from feedline.datapipes.iter.base import IterDataPipe
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 from feedline.streams.steps import count_batches
 
 
 @pipe
-class Batcher(IterDataPipe[Any]):
-    datapipe: Any
+class Batcher(IterDataPipe[DataChunk[T]]):
+    datapipe: Iterable[T]
     batch_size: int
     drop_last: bool = False
-    wrapper_class: Callable[[list[Any]], Any] = DataChunk
+    wrapper_class: Callable[[list[T]], object] = DataChunk
 
     def __post_init__(self) -> None:
         at_least(1, batch_size=self.batch_size)
@@ -33,10 +35,10 @@ class Batcher(IterDataPipe[Any]):
         return batched(setting.plan(self.datapipe), self.batch_size, self.drop_last, self.wrapper_class)
 
     def __len__(self) -> int:
-        return count_batches(len(self.datapipe), self.batch_size, self.drop_last)
+        return count_batches(len_of(self.datapipe), self.batch_size, self.drop_last)
 
 
-def _unnested(level: int, items: Any) -> Iterator[Any]:
+def _unnested(level: int, items: Iterable[object]) -> Iterator[object]:
     for item in items:
         if level and isinstance(item, list):
             yield from item if level == 1 else _unnested(level - 1, item)
@@ -48,21 +50,22 @@ def _unnested(level: int, items: Any) -> Iterator[Any]:
 
 @pipe
 class UnBatcher(IterDataPipe[Any]):
-    datapipe: Any
+    datapipe: Iterable[object]
     unbatch_level: int = 1
 
     def __post_init__(self) -> None:
         at_least(-1, unbatch_level=self.unbatch_level)
 
     def _plan(self, setting: Setting) -> Plan:
-        op = Op("unbatch", functools.partial(_unnested, self.unbatch_level), group=None, user_code=False)
+        apply = functools.partial(_unnested, self.unbatch_level)
+        op = Op("unbatch", StepIdentity("unbatch"), apply, group=None, user_code=False)
         return then(setting.plan(self.datapipe), op)
 
 
 @pipe
-class Grouper(IterDataPipe[Any]):
-    datapipe: Any
-    group_key_fn: Callable[[Any], Any]
+class Grouper(IterDataPipe[Any], Generic[T]):
+    datapipe: Iterable[T]
+    group_key_fn: Callable[[T], Hashable]
     _: KW_ONLY
     keep_key: bool = False
     buffer_size: int | None = 10000
@@ -76,11 +79,11 @@ class Grouper(IterDataPipe[Any]):
         if sizes != sorted(sizes) or (self.guaranteed_group_size and not self.group_size):
             raise ValueError("groupby needs 0 < guaranteed_group_size <= group_size <= buffer_size.")
 
-    def _give(self, key: Any, group: DataChunk[Any]) -> Any:
+    def _give(self, key: Hashable, group: DataChunk[T]) -> DataChunk[T] | tuple[Hashable, DataChunk[T]]:
         return (key, group) if self.keep_key else group
 
-    def _groups(self, key_of: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
-        groups: dict[Any, DataChunk[Any]] = {}
+    def _groups(self, key_of: Callable[[T], Hashable], items: Iterator[T]) -> Iterator[object]:
+        groups: dict[Hashable, DataChunk[T]] = {}
         least = self.guaranteed_group_size or self.group_size or 1
         held = 0
         for item in items:
@@ -109,17 +112,17 @@ class Grouper(IterDataPipe[Any]):
         upstream = setting.plan(self.datapipe)
         key_of, habits = setting.examine(self.group_key_fn)
         groups = functools.partial(self._groups, key_of)
-        return Regroup((upstream,), f"groupby({name_of(self.group_key_fn)})", groups, habits.keeps_state)
+        return Regroup(*calling("groupby", self.group_key_fn), (upstream,), groups, habits.keeps_state)
 
 
 @pipe
-class BucketBatcher(IterDataPipe[Any]):
-    datapipe: Any
+class BucketBatcher(IterDataPipe[DataChunk[T]]):
+    datapipe: Iterable[T]
     batch_size: int
     drop_last: bool = False
     batch_num: int = 100
     bucket_num: int = 1
-    sort_key: Callable[[Any], Any] | None = None
+    sort_key: Callable[[DataChunk[T]], Iterable[T]] | None = None
     use_in_batch_shuffle: bool = True
 
     def __post_init__(self) -> None:
@@ -137,10 +140,7 @@ class BucketBatcher(IterDataPipe[Any]):
         if sort is None:
             return batched(plan, self.batch_size, self.drop_last)
         op = Op(
-            f"sort({name_of(sort)})",
-            lambda buckets: (item for each in buckets for item in sort(each)),
-            None,
-            habits=habits,
+            *calling("sort", sort), lambda buckets: (x for each in buckets for x in sort(each)), None, habits=habits
         )
         plan = batched(then(batched(plan, bucket), op), self.batch_size, self.drop_last)
         window = self.bucket_num if self.use_in_batch_shuffle else bucket
@@ -152,8 +152,8 @@ class BucketBatcher(IterDataPipe[Any]):
 
 
 @pipe
-class MaxTokenBucketizer(IterDataPipe[Any]):
-    datapipe: Any
+class MaxTokenBucketizer(IterDataPipe[DataChunk[T]]):
+    datapipe: Iterable[T]
     max_token_count: int
     len_fn: Callable[[Any], int] = len
     min_len: int = 0
@@ -174,9 +174,9 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
         least, most = self.min_len, self._longest
         limit, pads = self.max_token_count, self.include_padding
 
-        def cut(windows: Iterator[list[Any]]) -> Iterator[Any]:
+        def cut(windows: Iterator[list[T]]) -> Iterator[DataChunk[T]]:
             for window in windows:
-                batch: DataChunk[Any] = DataChunk()
+                batch: DataChunk[T] = DataChunk()
                 total = 0
                 for length, place in sorted([(measure(item), place) for place, item in enumerate(window)]):
                     if not least <= length <= most:
@@ -189,5 +189,6 @@ class MaxTokenBucketizer(IterDataPipe[Any]):
                 if batch:
                     yield batch
 
-        op = Op(f"max_token_bucketize({limit})", cut, group=None, user_code=measure is not len, habits=habits)
+        name, identity = f"max_token_bucketize({limit})", StepIdentity("max_token_bucketize", limit=limit)
+        op = Op(name, identity, cut, group=None, user_code=measure is not len, habits=habits)
         return then(batched(upstream, self.buffer_size), op)

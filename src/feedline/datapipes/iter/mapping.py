@@ -10,28 +10,30 @@ from typing import Any
 
 from feedline.core.collate import default_collate
 from feedline.core.user_code.effects import Trailing
-from feedline.datapipes._checks import at_least, callables, pipe
+from feedline.datapipes._checks import SameLength, at_least, callables, len_of, pipe
 from feedline.datapipes._items import copied
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand, Numbered
-from feedline.datapipes._steps.ops import Op, mapping, name_of
+from feedline.datapipes._steps.ops import Op, calling, mapping
 from feedline.datapipes._steps.stage import batched, then
+from feedline.datapipes._types import Fields, T, U
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.execution.executor import size_of
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 _UNROLLED_BYTES = 64 << 20  # What a worker takes from the generators of one unit.
 
 
-def bound(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    """With these arguments after those that it is called with."""
+def bound(function: Callable[..., U], args: Sequence[object], kwargs: Mapping[str, object]) -> Callable[..., U]:
+    """A function that passes these arguments on, after those that it is called with."""
     callables(fn=function)
     if args:
         return Trailing(function, *args, **kwargs)
     return functools.partial(function, **kwargs) if kwargs else function
 
 
-def _on_fields(function: Callable[..., Any], columns: Any) -> Callable[[Any], Any]:
+def _on_fields(function: Callable[..., U], columns: Fields) -> Callable[[Any], U]:
     if columns is None:
         return function
     if isinstance(columns, list | tuple):
@@ -39,10 +41,10 @@ def _on_fields(function: Callable[..., Any], columns: Any) -> Callable[[Any], An
     return lambda item: function(item[columns])
 
 
-def _replaced(function: Callable[[Any], Any], inputs: Any, output: Any, item: Any) -> Any:
+def _replaced(function: Callable[[T], object], inputs: Any, output: Fields, item: T) -> object:
     """A copy of the item, with the result in the `output` field (-1: a new one), or else in place of the `inputs`."""
     result = function(item)
-    fields = list(item) if isinstance(item, tuple) else copy.copy(item)
+    fields: Any = list(item) if isinstance(item, tuple) else copy.copy(item)
     if output is None:
         first, *others = inputs if isinstance(inputs, list | tuple) else [inputs]
         fields[first] = result
@@ -55,17 +57,17 @@ def _replaced(function: Callable[[Any], Any], inputs: Any, output: Any, item: An
     return tuple(fields) if isinstance(item, tuple) else fields
 
 
-class Mapper(IterDataPipe[Any]):
+class Mapper(IterDataPipe[U]):
     def __init__(
         self,
-        datapipe: Any,
-        fn: Callable[..., Any],
-        input_col: Any = None,
-        output_col: Any = None,
+        datapipe: Iterable[object],
+        fn: Callable[..., U],
+        input_col: Fields = None,
+        output_col: Fields = None,
         *,
-        fn_args: Sequence[Any] = (),
-        fn_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        fn_args: Sequence[object] = (),
+        fn_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> None:
         outputs = output_col if isinstance(output_col, list | tuple) else [output_col]
         if len(outputs) != 1 or (input_col is None and output_col is not None):
@@ -77,34 +79,34 @@ class Mapper(IterDataPipe[Any]):
     def _plan(self, setting: Setting) -> Plan:
         upstream = setting.plan(self.datapipe)
         function, habits = setting.examine(self.fn, upstream)
-        function = _on_fields(function, self.input_col)
+        apply: Callable[..., object] = _on_fields(function, self.input_col)
         if self.input_col is not None:
-            function = functools.partial(_replaced, function, self.input_col, self.output_col)
-        return then(upstream, mapping(f"map({name_of(self.fn)})", function, habits=habits))
+            apply = functools.partial(_replaced, apply, self.input_col, self.output_col)
+        return then(upstream, mapping(*calling("map", self.fn), apply, habits=habits))
 
     def __len__(self) -> int:
-        return len(self.datapipe)
+        return len_of(self.datapipe)
 
 
-class Collator(Mapper):
+class Collator(Mapper[U]):
     def __init__(
         self,
-        datapipe: Any,
-        conversion: Callable[..., Any] = default_collate,
-        collate_fn: Callable[..., Any] | None = None,
+        datapipe: Iterable[object],
+        conversion: Callable[..., U] = default_collate,
+        collate_fn: Callable[..., U] | None = None,
     ) -> None:
         super().__init__(datapipe, collate_fn or conversion)
 
 
-def _kept(keeps: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def _kept(keeps: Callable[[T], object], items: Iterator[T]) -> Iterator[T]:
     return (item for item in items if keeps(item))
 
 
 @pipe
-class Filter(IterDataPipe[Any]):
-    datapipe: Any
-    filter_fn: Callable[..., Any]
-    input_col: Any = None
+class Filter(IterDataPipe[T]):
+    datapipe: Iterable[T]
+    filter_fn: Callable[..., object]
+    input_col: Fields = None
 
     def __post_init__(self) -> None:
         callables(filter_fn=self.filter_fn)
@@ -113,16 +115,16 @@ class Filter(IterDataPipe[Any]):
         upstream = setting.plan(self.datapipe)
         function, habits = setting.examine(self.filter_fn, upstream)
         apply = functools.partial(_kept, _on_fields(function, self.input_col))
-        name = f"filter({name_of(self.filter_fn)})"
-        return then(upstream, Op(name, apply, group=None, habits=habits._replace(refills=False)))
+        op = Op(*calling("filter", self.filter_fn), apply, group=None, habits=habits._replace(refills=False))
+        return then(upstream, op)
 
 
-def _apart(result: Iterable[Any]) -> Iterable[Any]:
+def _apart(result: Iterable[T]) -> Iterable[T]:
     """A generator may fill one buffer again and again."""
     return result if isinstance(result, Sequence) else (copied(item) for item in result)
 
 
-def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
+def _unrolled(results: Iterator[Iterable[T]]) -> Iterator[Iterable[T]]:
     """Each as a list. One that is too long, or endless, stays an iterator, and so runs in the training process."""
     room = _UNROLLED_BYTES
     for result in results:
@@ -142,10 +144,10 @@ def _unrolled(results: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
 
 
 @pipe
-class FlatMapper(IterDataPipe[Any]):
-    datapipe: Any
-    fn: Callable[..., Iterable[Any]] | None = None
-    input_col: Any = None
+class FlatMapper(IterDataPipe[U]):
+    datapipe: Iterable[object]
+    fn: Callable[..., Iterable[U]] | None = None
+    input_col: Fields = None
 
     def __post_init__(self) -> None:
         callables(fn=self.fn)
@@ -156,21 +158,21 @@ class FlatMapper(IterDataPipe[Any]):
         function = function or (lambda *fields: fields[0] if len(fields) == 1 else fields)
         expand = _on_fields(function, self.input_col)
         op = Op(
-            f"flatmap({name_of(self.fn or function)})",
+            *calling("flatmap", self.fn or function),
             lambda items: _unrolled(expand(item) for item in items),
             group=None,
             habits=habits,
             unseeded=lambda items: (_apart(expand(item)) for item in items),
         )
-        return Expand(then(upstream, op), "flatten", expand=None)
+        return Expand(then(upstream, op), "flatten", StepIdentity("flatten"), expand=None)
 
 
 @pipe
-class BatchMapper(IterDataPipe[Any]):
-    datapipe: Any
-    fn: Callable[[list[Any]], Iterable[Any]]
+class BatchMapper(IterDataPipe[U]):
+    datapipe: Iterable[object]
+    fn: Callable[[list[Any]], Iterable[U]]
     batch_size: int
-    input_col: Any = None
+    input_col: Fields = None
 
     def __post_init__(self) -> None:
         callables(fn=self.fn)
@@ -184,22 +186,19 @@ class BatchMapper(IterDataPipe[Any]):
         else:
             fields = _on_fields(lambda one: one, self.input_col)
 
-        def apply(batches: Iterator[list[Any]]) -> Iterator[Any]:
+        def apply(batches: Iterator[list[object]]) -> Iterator[U]:
             results = (function([fields(item) for item in batch]) for batch in batches)
             return itertools.chain.from_iterable(map(_apart, results))
 
-        op = Op(f"map_batches({name_of(self.fn)})", apply, group=None, habits=habits)
+        op = Op(*calling("map_batches", self.fn), apply, group=None, habits=habits)
         return then(batched(upstream, self.batch_size, wrap=list), op)
 
 
 @pipe
-class Enumerator(IterDataPipe[tuple[int, Any]]):
-    source_datapipe: Any
+class Enumerator(SameLength, IterDataPipe[tuple[int, T]]):
+    source_datapipe: Iterable[T]
     starting_index: int = 0
 
     def _plan(self, setting: Setting) -> Plan:
-        first = self.starting_index
-        return Numbered(setting.plan(self.source_datapipe), "enumerate", lambda xs, n: enumerate(xs, first + n))
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
+        upstream, first = setting.plan(self.source_datapipe), self.starting_index
+        return Numbered(upstream, "enumerate", StepIdentity("enumerate"), lambda xs, n: enumerate(xs, first + n))

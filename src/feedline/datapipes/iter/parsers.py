@@ -13,23 +13,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY
 from typing import Any
 
-from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._checks import SameLength, at_least, pipe
 from feedline.datapipes._files import as_text, name_and_stream, reading
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand
 from feedline.datapipes._steps.ops import Op, mapping
 from feedline.datapipes._steps.stage import then
+from feedline.datapipes._types import NamedStream, Stream
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
 from feedline.storage.formats import csv_rows
 from feedline.storage.formats.csv_layout import Layout, sniff
 from feedline.storage.remote import redact
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 _SAMPLE_LINES = 50
 
 
-def _is_text(file: Any) -> bool:
+def _is_text(file: Stream) -> bool:
     return isinstance(file, io.TextIOBase) or isinstance(file.read(0), str)
 
 
@@ -38,7 +40,7 @@ def _undecodable(error: UnicodeDecodeError, name: str, lines_read: int, where: s
     return ValueError(f"Line {line} of {redact(name)} is not {error.encoding}. Pass the file's encoding={where}.")
 
 
-def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
+def _pieces(item: NamedStream, size: int | None) -> Iterator[tuple[str, str | bytes]]:
     name, stream = name_and_stream(item, "read_from_stream")
     with reading(name, stream) as file:
         try:
@@ -50,25 +52,26 @@ def _pieces(item: Any, size: int | None) -> Iterator[tuple[str, Any]]:
             raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
 
 
-def _contents(items: Iterator[Any]) -> Iterator[tuple[str, Any]]:
+def _contents(items: Iterator[NamedStream]) -> Iterator[tuple[str, str | bytes]]:
     return (pair for item in items for pair in _pieces(item, None))
 
 
 @pipe
 class StreamReader(IterDataPipe[tuple[str, Any]]):
-    datapipe: Any
+    datapipe: Iterable[NamedStream]
     chunk: int | None = None
 
     def _plan(self, setting: Setting) -> Plan:
-        upstream = setting.plan(self.datapipe)
+        upstream, identity = setting.plan(self.datapipe), StepIdentity("read_from_stream", chunk=self.chunk)
         if self.chunk is None:
-            return then(upstream, Op("read", _contents, group=None, user_code=False))
-        return Expand(upstream, f"read in pieces of {self.chunk}", functools.partial(_pieces, size=self.chunk))
+            return then(upstream, Op("read", identity, _contents, group=None, user_code=False))
+        pieces = functools.partial(_pieces, size=self.chunk)
+        return Expand(upstream, f"read in pieces of {self.chunk}", identity, pieces)
 
 
 @pipe
 class LineReader(IterDataPipe[Any]):
-    source_datapipe: Any
+    source_datapipe: Iterable[NamedStream]
     _: KW_ONLY
     skip_lines: int = 0
     strip_newline: bool = True
@@ -80,7 +83,7 @@ class LineReader(IterDataPipe[Any]):
     def __post_init__(self) -> None:
         at_least(0, skip_lines=self.skip_lines)
 
-    def _lines(self, item: Any) -> Iterator[Any]:
+    def _lines(self, item: NamedStream) -> Iterator[object]:
         name, stream = name_and_stream(item, "readlines")
         with reading(name, stream) as file:
             text = _is_text(file)
@@ -97,7 +100,8 @@ class LineReader(IterDataPipe[Any]):
                 raise _undecodable(error, name, number) from None
 
     def _plan(self, setting: Setting) -> Plan:
-        return Expand(setting.plan(self.source_datapipe), f"read lines after {self.skip_lines}", self._lines)
+        identity = StepIdentity("readlines", skip=self.skip_lines)
+        return Expand(setting.plan(self.source_datapipe), f"read lines after {self.skip_lines}", identity, self._lines)
 
 
 def _widths(lines: list[str], separator: str) -> list[int]:
@@ -170,7 +174,7 @@ class _CsvRows:
                 self._skip += layout.lines_above
         self._reader = csv_rows.reader(itertools.chain(self._head[self._skip :], self._lines), **options)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[str]]:
         try:
             self._open()
             for row in self._reader:
@@ -191,7 +195,7 @@ class _CsvRows:
 class CSVParser(IterDataPipe[Any]):
     def __init__(
         self,
-        source_datapipe: Any,
+        source_datapipe: Iterable[NamedStream],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -208,11 +212,11 @@ class CSVParser(IterDataPipe[Any]):
         self.fmtparams = fmtparams
         self.fmtparams.pop("decode", None)  # torchdata's switch: there is no parsing without it.
 
-    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterable[Any]:
+    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterable[object]:
         rows = _CsvRows(lines, name, self.skip_lines, self.fmtparams, header=False, plain=plain)
         return map(tuple, rows) if self.as_tuple else rows
 
-    def _rows(self, plain: bool, item: Any) -> Iterator[Any]:
+    def _rows(self, plain: bool, item: NamedStream) -> Iterator[object]:
         name, stream = name_and_stream(item, "parse_csv")
         with reading(name, stream) as file:
             text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, newline="")
@@ -220,12 +224,12 @@ class CSVParser(IterDataPipe[Any]):
             yield from zip(itertools.repeat(name), rows) if self.return_path else rows
 
     def _plan(self, setting: Setting) -> Plan:
-        rows = functools.partial(self._rows, setting.plain)
-        return Expand(setting.plan(self.source_datapipe), f"parse CSV after {self.skip_lines} lines", rows)
+        identity, rows = StepIdentity("parse_csv", skip=self.skip_lines), functools.partial(self._rows, setting.plain)
+        return Expand(setting.plan(self.source_datapipe), f"parse CSV after {self.skip_lines} lines", identity, rows)
 
 
 class CSVDictParser(CSVParser):
-    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterator[dict[Any, Any]]:
+    def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterator[dict[str, object]]:
         options = dict(self.fmtparams)
         names, rest_key, rest_value = (options.pop(key, None) for key in ("fieldnames", "restkey", "restval"))
         source = _CsvRows(
@@ -238,7 +242,7 @@ class CSVDictParser(CSVParser):
         if len(set(named)) < len(named):
             raise source.fault(f"two of the columns {names} have one name.")
         for row in rows:
-            record = dict(zip(names, row, strict=False))
+            record: dict[str, object] = dict(zip(names, row, strict=False))
             if names[-1:] == [""] and not record.get("", True):  # A separator at the end of each line.
                 del record[""]
             if len(row) < len(names):
@@ -250,7 +254,7 @@ class CSVDictParser(CSVParser):
             yield record
 
 
-def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
+def _parse_json(item: NamedStream, options: dict[str, Any]) -> tuple[str, object]:
     name, stream = name_and_stream(item, "parse_json_files")
     with reading(name, stream) as file:
         try:
@@ -265,13 +269,11 @@ def _parse_json(item: Any, options: dict[str, Any]) -> tuple[str, Any]:
             raise ValueError(f"Cannot parse {redact(name)}: it is nested too deeply.") from None
 
 
-class JsonParser(IterDataPipe[tuple[str, Any]]):
-    def __init__(self, source_datapipe: Any, **kwargs: Any) -> None:
+class JsonParser(SameLength, IterDataPipe[tuple[str, Any]]):
+    def __init__(self, source_datapipe: Iterable[NamedStream], **kwargs: object) -> None:
         self.source_datapipe, self.options = source_datapipe, kwargs
 
     def _plan(self, setting: Setting) -> Plan:
         options = self.options
-        return then(setting.plan(self.source_datapipe), mapping("parse JSON", lambda item: _parse_json(item, options)))
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
+        op = mapping("parse JSON", StepIdentity("parse_json_files"), lambda item: _parse_json(item, options))
+        return then(setting.plan(self.source_datapipe), op)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any
 
 from feedline.core.rank_sync import RankSync
-from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._checks import SameLength, at_least, len_of, pipe
 from feedline.datapipes._passes import Synced
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Mark, has_mark, marked
 from feedline.datapipes._steps.holding import Cached, Prefetch, Store
+from feedline.datapipes._types import T
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.dealing import Dealing, deal
 from feedline.streams.plan import Part, Plan, Stride
@@ -20,8 +21,8 @@ counting_for = ContextVar("counting_for", default=(0, 1))  # The rank and the wo
 
 
 @pipe
-class ShardingFilter(IterDataPipe[Any]):
-    source_datapipe: Any
+class ShardingFilter(IterDataPipe[T]):
+    source_datapipe: Iterable[T]
 
     def _plan(self, setting: Setting) -> Plan:
         """Only the last filter on a path counts, since a second would lose items."""
@@ -34,31 +35,31 @@ class ShardingFilter(IterDataPipe[Any]):
         rank, world = counting_for.get()
         token = counting_for.set((0, 1))
         try:
-            return len(range(rank, len(self.source_datapipe), world))
+            return len(range(rank, len_of(self.source_datapipe), world))
         finally:
             counting_for.reset(token)
 
 
 @pipe
-class _Dealt(IterDataPipe[Any]):
-    source: Any
+class _Dealt(IterDataPipe[T]):
+    source: Iterable[T]
     dealing: Dealing
 
     def _plan(self, setting: Setting) -> Plan:
         return Mark(deal(setting.plan(self.source), self.dealing))
 
     def __len__(self) -> int:
-        return self.dealing.count(len(self.source))
+        return self.dealing.count(len_of(self.source))
 
 
-def dealt(source: Any, dealing: Dealing) -> Any:
+def dealt(source: Iterable[T], dealing: Dealing) -> Iterable[T]:
     """This rank's share, for a framework. A pipe with a `sharding_filter` has taken it already."""
     return source if has_mark(Setting().plan(source)) else _Dealt(source, dealing)
 
 
 @pipe
-class FullSync(IterDataPipe[Any]):
-    datapipe: Any
+class FullSync(IterDataPipe[T]):
+    datapipe: Iterable[T]
     timeout: float = 1800
 
     def __post_init__(self) -> None:
@@ -69,8 +70,8 @@ class FullSync(IterDataPipe[Any]):
 
 
 @pipe
-class Prefetcher(IterDataPipe[Any]):
-    source_datapipe: Any
+class Prefetcher(SameLength, IterDataPipe[T]):
+    source_datapipe: Iterable[T]
     buffer_size: int = 10
 
     def __post_init__(self) -> None:
@@ -84,13 +85,10 @@ class Prefetcher(IterDataPipe[Any]):
         )
         return upstream if agrees else Prefetch(upstream, self.buffer_size)
 
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
-
 
 @pipe
-class InMemoryCacheHolder(IterDataPipe[Any]):
-    source_dp: Any
+class InMemoryCacheHolder(IterDataPipe[T]):
+    source_dp: Iterable[T]
     size: float | None = None
 
     def __post_init__(self) -> None:
@@ -102,4 +100,4 @@ class InMemoryCacheHolder(IterDataPipe[Any]):
         return Cached(setting.but(cached=True).plan(self.source_dp), self._store, owner)
 
     def __len__(self) -> int:
-        return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len(self.source_dp)
+        return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len_of(self.source_dp)

@@ -9,22 +9,26 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.core.keys import derive
-from feedline.datapipes._checks import at_least, pipe
+from feedline.datapipes._checks import at_least, len_of, pipe
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Numbered, Pinned, Shuffle
+from feedline.datapipes._types import K, T
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.grouping import UnBatcher
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 from feedline.streams.steps import Repeat, Slice
 
-_LARGEST_WINDOW = 10_000  # In which a split is shuffled again.
+Seed = int | float | str | bytes
+_LARGEST_WINDOW = 10_000  # A part of a split is shuffled again in windows of at most this many items.
 
 
 @pipe
-class Shuffler(IterDataPipe[Any]):
-    datapipe: Any
+class Shuffler(IterDataPipe[T]):
+    datapipe: Iterable[T]
     _: KW_ONLY
     buffer_size: int = 10000
     unbatch_level: int = 0
@@ -39,12 +43,12 @@ class Shuffler(IterDataPipe[Any]):
         return upstream if setting.shuffle is False else Shuffle.of(upstream, self.buffer_size, setting.number(self))
 
     def __len__(self) -> int:
-        return len(self.datapipe)
+        return len_of(self.datapipe)
 
 
 @pipe
-class Header(IterDataPipe[Any]):
-    source_datapipe: Any
+class Header(IterDataPipe[T]):
+    source_datapipe: Iterable[T]
     limit: int | None = 10
 
     def __post_init__(self) -> None:
@@ -57,16 +61,16 @@ class Header(IterDataPipe[Any]):
     def __len__(self) -> int:
         """Its limit, if the input has no length."""
         if self.limit is None:
-            return len(self.source_datapipe)
+            return len_of(self.source_datapipe)
         try:
-            return min(len(self.source_datapipe), self.limit)
+            return min(len_of(self.source_datapipe), self.limit)
         except TypeError:
             return self.limit
 
 
 @pipe
-class Cycler(IterDataPipe[Any]):
-    source_datapipe: Any
+class Cycler(IterDataPipe[T]):
+    source_datapipe: Iterable[T]
     count: int | None = None
 
     def __post_init__(self) -> None:
@@ -78,12 +82,12 @@ class Cycler(IterDataPipe[Any]):
     def __len__(self) -> int:
         if self.count is None:
             raise TypeError("A pipe that cycles without end has no length.")
-        return self.count * len(self.source_datapipe)
+        return self.count * len_of(self.source_datapipe)
 
 
 @pipe
-class LengthSetter(IterDataPipe[Any]):
-    source_datapipe: Any
+class LengthSetter(IterDataPipe[T]):
+    source_datapipe: Iterable[T]
     length: int
 
     def __post_init__(self) -> None:
@@ -97,7 +101,7 @@ class LengthSetter(IterDataPipe[Any]):
 
 
 @functools.lru_cache(4)
-def _lots(weights: tuple[float, ...], total: int, seed: Any) -> np.ndarray:
+def _lots(weights: tuple[float, ...], total: int, seed: Seed) -> NDArray[np.int16]:
     """The part of each item: drawn by what the parts still lack. It is torchdata's split for the same seed."""
     rng = random.Random(seed)
     lots = np.empty(total, np.int16)
@@ -113,18 +117,18 @@ def _lots(weights: tuple[float, ...], total: int, seed: Any) -> np.ndarray:
 
 
 @pipe
-class _Part(IterDataPipe[Any]):
-    source_datapipe: Any
+class _Part(IterDataPipe[T]):
+    source_datapipe: Iterable[T]
     weights: tuple[float, ...]
     total_length: int
-    seed: Any
+    seed: Seed
     number: int
 
     @functools.cached_property
-    def _chosen(self) -> np.ndarray:
+    def _chosen(self) -> NDArray[np.bool_]:
         return _lots(self.weights, self.total_length, self.seed) == self.number
 
-    def _mine(self, items: Iterable[Any], before: int) -> Iterator[Any]:
+    def _mine(self, items: Iterable[object], before: int) -> Iterator[object]:
         chosen = self._chosen.data
         for number, item in enumerate(items, before):
             if number == self.total_length:
@@ -136,7 +140,8 @@ class _Part(IterDataPipe[Any]):
         """A shuffle before it must not move items between the parts, so it is frozen, and the part shuffled again."""
         upstream = setting.apart().but(frozen=True).plan(self.source_datapipe)
         name = f"random_split, part {self.number} of {list(self.weights)}"
-        part = Numbered(Pinned(upstream, derive(repr(self.seed))), name, self._mine)
+        identity = StepIdentity("random_split", part=self.number, weights=list(self.weights))
+        part = Numbered(Pinned(upstream, derive(repr(self.seed))), name, identity, self._mine)
         sizes = [step.shuffling.buffer_size for step in upstream.walk() if isinstance(step, Shuffle)]
         if not sizes or setting.shuffle is False:
             return part
@@ -146,21 +151,21 @@ class _Part(IterDataPipe[Any]):
         return int(np.count_nonzero(self._chosen))
 
 
-class RandomSplitter(IterDataPipe[Any]):
+class RandomSplitter(IterDataPipe[T]):
     def __new__(
         cls,
-        source_datapipe: Any,
-        weights: Mapping[Any, float],
-        seed: Any,
+        source_datapipe: Iterable[T],
+        weights: Mapping[K, float],
+        seed: Seed,
         total_length: int | None = None,
-        target: Any = None,
+        target: K | None = None,
     ) -> Any:
         if seed is None or min(weights.values()) < 0 or not sum(weights.values()):
             raise ValueError(f"random_split needs a seed, and weights that are not negative, not {dict(weights)}.")
         if target is not None and target not in weights:
             raise KeyError(f"The target {target!r} is not one of {list(weights)}.")
         try:
-            total = len(source_datapipe) if total_length is None else total_length
+            total = len_of(source_datapipe) if total_length is None else total_length
         except TypeError:
             raise TypeError("random_split needs total_length=, since its input has no length.") from None
         parts = [_Part(source_datapipe, tuple(weights.values()), total, seed, n) for n in range(len(weights))]

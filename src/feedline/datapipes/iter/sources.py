@@ -7,15 +7,15 @@ import functools
 import io
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
 from feedline.core.names import listed
-from feedline.datapipes._checks import pipe, stated
+from feedline.datapipes._checks import SameLength, StatedLength, len_of, pipe
 from feedline.datapipes._custom import plan_iterable
 from feedline.datapipes._files import File, as_text
 from feedline.datapipes._pipe import Pipe
@@ -23,19 +23,21 @@ from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand, Listed, deep_copy
 from feedline.datapipes._steps.ops import Op, mapping
 from feedline.datapipes._steps.stage import then
+from feedline.datapipes._types import NamedBinary, NamedStream, Path, Stream, T
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying
+from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
 
 log = logging.getLogger("feedline")
 
 
 @pipe
-class IterableWrapper(IterDataPipe[Any]):
+class IterableWrapper(IterDataPipe[T]):
     """The items of any iterable. With `deepcopy`, steps that change items in place leave the original alone."""
 
-    iterable: Any
+    iterable: Iterable[T]
     deepcopy: bool = True
 
     def _plan(self, setting: Setting) -> Plan:
@@ -45,7 +47,7 @@ class IterableWrapper(IterDataPipe[Any]):
             return setting.plan(self.iterable)
         return plan_iterable(self.iterable, setting, functools.partial(self._for_one_pass, setting.user))
 
-    def _for_one_pass(self, user: UserCode, iterable: Any) -> Any:
+    def _for_one_pass(self, user: UserCode, iterable: Iterable[T]) -> Iterable[T]:
         """torch's workers each get a generator as it was at the fork. Ours is read here, and so only once."""
         copy = deep_copy(iterable) if self.deepcopy else iterable
         if user.fresh and copy is self.iterable and isinstance(copy, Iterator) and not self._first_reader(user):
@@ -59,7 +61,7 @@ class IterableWrapper(IterDataPipe[Any]):
         return vars(self).setdefault("_read_by", user.token) == user.token
 
     def __len__(self) -> int:
-        return len(self.iterable)
+        return len_of(self.iterable)
 
 
 def _matching(names: list[str], masks: str | Sequence[str]) -> list[str]:
@@ -72,23 +74,23 @@ def _reraise(error: OSError) -> None:
 
 
 class _Lister(IterDataPipe[str]):
-    root: Any
+    root: Path | Iterable[Path]
 
-    def _list(self, root: Any) -> Iterator[str]:
+    def _list(self, root: Path) -> Iterator[str]:
         raise NotImplementedError
 
     def _plan(self, setting: Setting) -> Plan:
         if not isinstance(self.root, str | os.PathLike | list | tuple):
-            return Expand(setting.plan(self.root), "list files", self._list)
+            return Expand(setting.plan(self.root), "list files", StepIdentity("list_files"), self._list)
         roots = self.root if isinstance(self.root, list | tuple) else [self.root]
         return Listed([path for root in roots for path in self._list(root)])
 
 
 @pipe
-class FileLister(_Lister):
+class FileLister(StatedLength, _Lister):
     """The order is always the sorted one, whatever `non_deterministic` allows."""
 
-    root: Any = "."
+    root: Path | Iterable[Path] = "."
     masks: str | Sequence[str] = ""
     _: KW_ONLY
     recursive: bool = False
@@ -96,7 +98,7 @@ class FileLister(_Lister):
     non_deterministic: bool = False
     length: int = -1
 
-    def _list(self, root: Any) -> Iterator[str]:
+    def _list(self, root: Path) -> Iterator[str]:
         root = os.path.abspath(root) if self.abspath else os.fspath(root)
         if os.path.isfile(root):
             if _matching([os.path.basename(root)], self.masks):
@@ -107,15 +109,12 @@ class FileLister(_Lister):
             prefix = os.path.join(folder, "")
             yield from (prefix + name for name in _matching(sorted(names), self.masks))
 
-    def __len__(self) -> int:
-        return stated(self, self.length)
-
 
 class FSSpecFileLister(_Lister):
-    def __init__(self, root: Any, masks: str | Sequence[str] = "", **kwargs: Any) -> None:
+    def __init__(self, root: Path | Iterable[Path], masks: str | Sequence[str] = "", **kwargs: object) -> None:
         self.root, self.masks, self.options = root, masks, kwargs
 
-    def _list(self, root: Any) -> Iterator[str]:
+    def _list(self, root: Path) -> Iterator[str]:
         root = os.fspath(root)
         system, path = file_system(root, self.options)
         paths = retrying(lambda: None if system.isfile(path) else sorted(system.ls(path, detail=False)), root)
@@ -126,13 +125,13 @@ class FSSpecFileLister(_Lister):
             yield system.unstrip_protocol(found) if is_url(root) else found
 
 
-def _open_local(path: Any, binary: bool, encoding: str | None) -> Any:
+def _open_local(path: str, binary: bool, encoding: str | None) -> Stream:
     return open(path, "rb") if binary else as_text(io.FileIO(path), path, encoding)
 
 
 @pipe
-class FileOpener(IterDataPipe[tuple[str, Any]]):
-    datapipe: Any
+class FileOpener(StatedLength, IterDataPipe[NamedStream]):
+    datapipe: Path | Iterable[Path]
     mode: str = "r"
     encoding: str | None = None
     length: int = -1
@@ -146,21 +145,20 @@ class FileOpener(IterDataPipe[tuple[str, Any]]):
     def _plan(self, setting: Setting) -> Plan:
         binary, encoding = "b" in self.mode, self.encoding
 
-        def opened(path: Any) -> tuple[str, File]:
+        def opened(path: Path) -> tuple[str, File]:
             path = os.fspath(path)
             return path, File(path, functools.partial(_open_local, path, binary, encoding))
 
-        return then(_paths(self.datapipe, setting), mapping("open files", opened, user_code=False))
-
-    def __len__(self) -> int:
-        return stated(self, self.length)
+        op = mapping("open files", StepIdentity("open_files"), opened, user_code=False)
+        return then(_paths(self.datapipe, setting), op)
 
 
-def _paths(source: Any, setting: Setting) -> Plan:
-    return Listed(source) if type(source) in (list, tuple) else setting.plan(source)
+def _paths(source: Path | Iterable[Path], setting: Setting) -> Plan:
+    paths = source if isinstance(source, Iterable) else [source]
+    return Listed(paths) if type(paths) in (list, tuple) else setting.plan(paths)
 
 
-def _open_by_fsspec(url: str, options: dict[str, Any], mode: str, how: Mapping[str, Any]) -> Any:
+def _open_by_fsspec(url: str, options: dict[str, object], mode: str, how: Mapping[str, Any]) -> Stream:
     system, path = file_system(url, options)
     if mode not in ("r", "rt"):
         return retrying(lambda: system.open(path, mode, **how), url)
@@ -169,9 +167,16 @@ def _open_by_fsspec(url: str, options: dict[str, Any], mode: str, how: Mapping[s
     return as_text(file, redact(url), how.get("encoding"), how.get("errors", "strict"), how.get("newline"))
 
 
-class FSSpecFileOpener(IterDataPipe[tuple[str, Any]]):
+class FSSpecFileOpener(SameLength, IterDataPipe[NamedStream]):
+    source_datapipe: Iterable[str]
+
     def __init__(
-        self, source_datapipe: Any, mode: str = "r", *, kwargs_for_open: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        source_datapipe: Iterable[str],
+        mode: str = "r",
+        *,
+        kwargs_for_open: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> None:
         self.source_datapipe = source_datapipe
         self.mode = mode
@@ -184,21 +189,23 @@ class FSSpecFileOpener(IterDataPipe[tuple[str, Any]]):
         def opened(url: str) -> tuple[str, File]:
             return url, File(redact(url), functools.partial(_open_by_fsspec, url, options, mode, how))
 
-        return then(_paths(self.source_datapipe, setting), mapping("open by fsspec", opened, user_code=False))
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
+        op = mapping("open by fsspec", StepIdentity("open_files_by_fsspec"), opened, user_code=False)
+        return then(_paths(self.source_datapipe, setting), op)
 
 
-def _open_url(url: str, options: dict[str, Any], known: Remote | None = None) -> Any:
+def _open_url(url: str, options: dict[str, object], known: Remote | None = None) -> IO[bytes]:
     return io.BufferedReader(RemoteFile(known or Remote.ask(url, options)))
 
 
-class HttpReader(IterDataPipe[tuple[str, Any]]):
+class HttpReader(StatedLength, IterDataPipe[NamedBinary]):
     def __init__(
-        self, source_datapipe: Any, timeout: float | None = None, skip_on_error: bool = False, **kwargs: Any
+        self,
+        source_datapipe: Iterable[str],
+        timeout: float | None = None,
+        skip_on_error: bool = False,
+        **kwargs: object,
     ) -> None:
-        self.source_datapipe, self.skip_on_error = source_datapipe, skip_on_error
+        self.source_datapipe, self.skip_on_error, self.length = source_datapipe, skip_on_error, -1
         self.options = kwargs if timeout is None else {**kwargs, "timeout": timeout}
 
     def _plan(self, setting: Setting) -> Plan:
@@ -214,8 +221,8 @@ class HttpReader(IterDataPipe[tuple[str, Any]]):
                 yield url, File(redact(url), functools.partial(_open_url, url, options, known))
 
         # Asking the server first is slow and decides which items there are, so it is treated as user code.
-        op = Op("read from HTTP", opened, group=None if skips else 1, user_code=skips)
+        op = Op("read from HTTP", StepIdentity("read_from_http"), opened, group=None if skips else 1, user_code=skips)
         return then(_paths(self.source_datapipe, setting), op)
 
     def __len__(self) -> int:
-        return stated(self, -1) if self.skip_on_error else len(self.source_datapipe)
+        return super().__len__() if self.skip_on_error else len_of(self.source_datapipe)
