@@ -3,6 +3,7 @@
 import io
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +13,7 @@ from helpers import Made, assert_resumes_at_every_step, assert_same, flat, run_r
 from feedline import data
 from feedline.data import DataLoader, DistributedSampler, StatefulDataLoader
 from feedline.datapipes.iter import IterableWrapper
+from feedline.datasets import Dataset
 
 stock = torch.utils.data
 SAMPLERS = {
@@ -190,3 +192,33 @@ def test_seeding_torch_repeats_a_pass_where_it_does_in_torchdata(source):
     }[source]()
     orders = [torch.manual_seed(seed) and flat(loader) for seed in (1, 1, 2)]
     assert orders[0] == orders[1] != orders[2]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_that_the_user_has_seeded_apart_draw_apart_from_that_generator_alone(workers, monkeypatch):
+    def make(rank):
+        monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "2")
+        torch.manual_seed(0)
+        np.random.seed(rank)
+        dataset = Made(8, lambda _: (np.random.rand(), torch.rand(())))
+        return DataLoader(dataset, 4, num_workers=workers, worker_init_fn=lambda _: np.random.seed(rank))
+
+    first, second = (next(iter(make(rank))) for rank in range(2))
+    assert (first[0].equal(second[0]), first[1].equal(second[1])) == (False, True)
+    assert_resumes_at_every_step(lambda: make(1), 2, cuts=[1])
+
+
+@pytest.mark.parametrize("look", ["before", "after"])
+@pytest.mark.parametrize("kind", ["sampler", "stream"])
+def test_a_sampler_or_stream_that_is_read_beside_a_pass_has_the_order_of_that_pass(kind, look):
+    rows, sampler = Dataset.from_dict({"n": range(30)}), DistributedSampler(range(30), 1, 0)
+    stream = rows.to_iterable_dataset().shuffle(0)
+    loader = DataLoader(stream, 30) if kind == "stream" else DataLoader(rows, 30, sampler=sampler)
+
+    def read():
+        return list(stream["n"] if kind == "stream" else sampler)
+
+    for _ in range(3):
+        order = read() if look == "before" else None
+        (batch,) = loader
+        assert batch["n"].tolist() == (order or read())

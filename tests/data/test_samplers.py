@@ -40,8 +40,8 @@ def test_our_sampler_reshuffles_its_share_after_the_last_batch_unless_it_is_told
     sampler = data.DistributedSampler(range(40), 2, 0)
     loader = data.DataLoader(range(40), 4, sampler=sampler)
     next(iter(loader))  # A look on one rank must not take it out of step with the others.
-    first, announced, second = flat(loader), list(sampler), flat(loader)
-    assert (first, announced, sorted(second)) == (order(0), second, sorted(first))
+    first, second = flat(loader), flat(loader)
+    assert (first, sorted(second)) == (order(0), sorted(first))
     assert second != first
     sampler.set_epoch(0)
     assert flat(loader) == first
@@ -173,7 +173,7 @@ def test_loaders_that_share_an_epoch_count_their_own_until_one_is_set(kind):
     alone = make()[1][0]
     epochs = [order(alone) for _ in range(3)]
     holder, (first, second) = make()
-    assert [order(first), order(second)] == epochs[:2]  # A first pass starts from where the holder is.
-    assert [order(first), order(second)] == epochs[1:]
+    assert [order(first), order(second)] == [epochs[0]] * 2  # As in torch, they can be read side by side.
+    assert [order(first), order(first), order(second)] == [epochs[1], epochs[2], epochs[1]]
     holder.set_epoch(2)
     assert [order(first), order(second)] == [epochs[2], epochs[2]]

@@ -211,3 +211,22 @@ def test_a_broken_hook_does_not_stop_a_program_that_saves_no_state(workers):
     with pytest.raises((NotImplementedError, RuntimeError)):
         loader.state_dict()
     assert flat(batches) == [2, 3, 4]
+
+
+class WorkerShare(IterableDataset):
+    def __iter__(self):
+        return iter(np.random.permutation(12)[get_worker_info().id :: 2].tolist())
+
+
+def test_persistent_workers_keep_what_the_worker_init_fn_has_seeded():
+    def make(kind=DataLoader):
+        options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": lambda _: np.random.seed(0)}
+        return kind(WorkerShare(), 3, **options)
+
+    ours, theirs = make(), make(stock.DataLoader)
+    assert [flat(ours) for _ in range(3)] == [flat(theirs) for _ in range(3)]
+    assert_resumes_at_every_step(make, 12, cuts=[4, 5, 9])
+    flat(ours)
+    resumed = make()
+    resumed.load_state_dict(ours.state_dict())
+    assert flat(resumed) == flat(ours)

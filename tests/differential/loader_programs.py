@@ -82,7 +82,7 @@ def generate(rng):
     else:
         collator = "default" if batch_size is None else rng.choice([*parts.COLLATORS])
     if dataset == "GloballyShuffled":  # Its copies differ, so they cannot be told from shards.
-        persistent, init_fn = False, None if init_fn == "harmless" else init_fn
+        init_fn = None if init_fn == "harmless" else init_fn
     return Program(
         dataset=dataset,
         size=rng.randint(2, 13),

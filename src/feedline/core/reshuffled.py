@@ -11,7 +11,8 @@ class Reshuffled:
     samples a rank gets, and `reshuffles` may only change their order.
     """
 
-    reshuffles = 0
+    reshuffles = 0  # As of the latest pass, so that reading it afterwards gives that pass's order.
+    was_read = False  # Whether the user has read it since. They may count on that order, so the next pass keeps it.
     epochs_set = 0  # How often the epoch was set. A loader learns from it of a call that repeats the same number.
 
     def note_epoch_set(self) -> None:

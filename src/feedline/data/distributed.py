@@ -96,6 +96,7 @@ class DistributedSampler(stock.DistributedSampler[int], Reshuffled):
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[int]:
+        self.was_read = True
         order = whole_order(self, self.num_replicas)
         padded = order if self.total_size <= len(order) else np.resize(order, self.total_size)
         return each(padded[self.rank : self.total_size : self.num_replicas])

@@ -311,6 +311,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return loaded
 
     def _open(self, loaded: Reached | None, demand: Demand) -> tuple[Reader[TableChunk], _Progress]:
+        self.was_read = True
         reached = loaded or Reached(self.epoch, self.reshuffles, self._own_start())
         plan, worker = self._part_of_worker(reached.start)
         return Reader(plan, reached.start.context(demand, worker=worker), reached.position), _Progress(reached)

@@ -95,16 +95,13 @@ class Epochs:
         epochs.current = dataclasses.replace(run, epoch=epochs._epoch, delivered=delivered)
         return epochs
 
-    def notes(self, holders: Sequence[Holder], finishing: bool = False) -> list[EpochNote]:
-        """The holders as the next pass is to find them. Loaders that share one each count their own reshuffles.
-
-        `finishing` says that the current pass is about to deliver its last batch.
-        """
+    def notes(self, holders: Sequence[Holder]) -> list[EpochNote]:
+        """The holders as the next pass is to find them. Loaders that share one each count their own reshuffles."""
         run, notes = self.current, list(map(note_of, holders))
         earlier = self._notes if run is None else run.notes
         for place, (holder, now, before) in enumerate(zip(holders, notes, earlier, strict=False)):
             if isinstance(holder, Reshuffled):
-                count = before.reshuffles + (finishing or (run is not None and run.finished))
+                count = before.reshuffles + (run is not None and run.finished and not holder.was_read)
                 notes[place] = now._replace(reshuffles=count if now.epochs_set == before.epochs_set else 0)
         return notes
 

@@ -12,7 +12,7 @@ from feedline.core.host import joined_ranks, rank_and_world_size
 from feedline.core.keys import derive
 from feedline.core.torch_private import share_seed_between_ranks
 from feedline.data._loader.passes import Batches, Pass, State
-from feedline.data._loader.placement import Placement
+from feedline.data._loader.placement import Placement, only_seeds
 from feedline.data._loader.protocols import Holder
 from feedline.data._loader.resources import Resources
 from feedline.data._loader.settings import Settings
@@ -100,7 +100,8 @@ class Feed(ABC, Generic[Data]):
         torch. So the key follows the share of the data, or else the data itself, and never the rank of the process.
         """
         split, (rank, world) = self.split(settings), rank_and_world_size()
-        if split is None and world > 1 and not run.keyed_by_rank:
+        framework_seeds_by_rank = settings.worker_init_fn is not None and only_seeds(settings.worker_init_fn)
+        if split is None and world > 1 and not (run.keyed_by_rank or framework_seeds_by_rank):
             return derive(run.base_seed, self.identity(settings).data)
         return derive(run.base_seed, rank if split is None else split[0])
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sized
 from typing import Any, NoReturn
 
+from feedline.core.reshuffled import Reshuffled
 from feedline.core.timing import timed
 from feedline.data._loader.epochs import Epochs, note_of, show_reshuffles
 from feedline.data._loader.feed import Feed
@@ -84,18 +85,20 @@ class LoaderIterator(Iterator[Any]):
         run.epoch.free_attempt = max(run.epoch.free_attempt, run.attempt + 1)
         self._epochs.return_to(run)
         if last and run is self._epochs.current:
-            self._show_next_order()
+            self._forget_reading()
 
-    def _show_next_order(self) -> None:
-        """Let whoever iterates our sampler or stream next, with or without a loader, get a new order."""
-        show_reshuffles(self._holders, self._epochs.notes(self._holders, finishing=True))
+    def _forget_reading(self) -> None:
+        """As a pass finishes. Whatever has read our sampler or stream so far was about this pass."""
+        for holder in self._holders:
+            if isinstance(holder, Reshuffled):
+                holder.was_read = False
 
     def _end(self, run: Pass) -> NoReturn:
         self._epochs.return_to(run)
         self.close()
+        if run is self._epochs.current and not run.finished:
+            self._forget_reading()
         run.closed = True
-        if run is self._epochs.current:
-            self._show_next_order()
         raise StopIteration
 
     @property

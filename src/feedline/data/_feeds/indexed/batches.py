@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
+from feedline.core.host import rank_and_world_size
 from feedline.core.indexed import Indexed
+from feedline.core.user_code import generators
 from feedline.data._feeds.hooks import Precaution, has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.fetch import CopyState, DeviceFetcher, Fetcher, Job, Report
 from feedline.data._feeds.indexed.orders import DrawnOrder, IteratedOrder, NextIndices, Order
 from feedline.data._feeds.indexed.sampling import Sampling
+from feedline.data._feeds.indexed.seeding import RankSeeds
 from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.feed import Feed
 from feedline.data._loader.passes import Batches, Pass, Position, State
@@ -68,6 +71,7 @@ class IndexedBatches(Batches[_Cursor]):
 
         self._order = self._make_order(run, placement)
         self._worker_seed = run.draw_base_seed(settings, settings.seed)
+        self._rank_seeds = self._make_rank_seeds(run)
         self._fetcher = self._make_fetcher(source, placement)
         self._key = feed.random_key(settings, run)
         self._steps: Iterator[NextIndices] | None = None
@@ -90,14 +94,26 @@ class IndexedBatches(Batches[_Cursor]):
         ahead = bool(settings.ahead) or placement.place != "inline"
         return IteratedOrder(self._sampling, seed, saved, ahead, run.carried.get("sampler"))
 
+    def _make_rank_seeds(self, run: Pass) -> RankSeeds | None:
+        rank, world = rank_and_world_size()
+        if world == 1 or self._sampling.split is not None or run.keyed_by_rank:
+            return None
+        seeds = RankSeeds(rank, dict(run.saved["rank_seeds"]) if run.saved else {})
+        # torch's generator is in the key already, and a seed= that the user has given stands for all three.
+        if run.saved is None and self._settings.num_workers == 0 and self._settings.given_seed is None:
+            seeds.note(generators.snapshot(), {"python", "numpy"})
+        return seeds
+
     def _make_fetcher(self, source: Indexed, placement: Placement) -> Fetcher:
         settings, planning, mover = self._settings, self._feed.resources.planning, self._workers.mover
         setup = self._workers.setup(self._feed.dataset, placement, self._worker_seed, needed_init_fn(settings))
         how = settings.batched, self._order.fixed, settings.on_error == "skip", bool(placement.user_code)
         if mover is not None and planning.destination is not None and planning.destination.works_there:
             mover.working.follow_current()
-            return DeviceFetcher(setup, self._feed.dataset, settings.collate_fn, source, planning, *how, mover.working)
-        return Fetcher(setup, self._feed.dataset, settings.collate_fn, source, planning, *how)
+            return DeviceFetcher(
+                setup, self._feed.dataset, settings.collate_fn, source, planning, *how, None, mover.working
+            )
+        return Fetcher(setup, self._feed.dataset, settings.collate_fn, source, planning, *how, self._rank_seeds)
 
     def _open(self) -> Iterator[NextIndices]:
         order, fetcher, ahead = self._order, self._fetcher, self._settings.ahead
@@ -265,7 +281,8 @@ class IndexedBatches(Batches[_Cursor]):
         if self._stateful is not None and (idle or copies[0] is None):
             copies = (CopyState(state_from(self._stateful)),)
         lanes = [{"snapshot": snapshot} for snapshot in self._snapshots(copies)]
-        return {"order": self._order.save(order, idle), "skipped": skipped, "lanes": lanes}
+        rank_seeds = self._rank_seeds.states if self._rank_seeds else {}
+        return {"order": self._order.save(order, idle), "skipped": skipped, "lanes": lanes, "rank_seeds": rank_seeds}
 
     def carry(self) -> State:
         self._ask_dataset()

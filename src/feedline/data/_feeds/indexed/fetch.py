@@ -21,6 +21,7 @@ from feedline.core.user_code import generators
 from feedline.core.user_code.held_generators import HeldState, LibraryGenerators
 from feedline.data._feeds.hooks import has_hooks, load_into, state_from
 from feedline.data._feeds.indexed.planner import plan
+from feedline.data._feeds.indexed.seeding import RankSeeds, seed_batch
 from feedline.data._feeds.indexed.sources import CalledSource
 from feedline.data._loader.protocols import CollateFn, Indexable, Stateful
 from feedline.data._loader.stats import Skipped
@@ -83,6 +84,7 @@ class Fetcher:
     drawn: bool  # Whether an array of indices is ours, and so stands for a list of ints.
     skips: bool
     user_code: bool
+    rank_seeds: RankSeeds | None
 
     def __post_init__(self) -> None:
         self._stateful = self.dataset if has_hooks(self.dataset) and self.setup.place != "inline" else None
@@ -93,7 +95,11 @@ class Fetcher:
 
     def start(self, worker: int, workers: int) -> None:
         self.setup.start(worker, workers)
+        before = generators.snapshot() if self.setup.place == "processes" else None
         self.setup.call_init_fn(worker)
+        if self.rank_seeds is not None and before is not None:
+            after = generators.snapshot()
+            self.rank_seeds.note(after, after.differences(before))
         if self.setup.init_fn is not None and self.setup.place == "processes":  # It may have changed the dataset.
             self.source = plan(self.dataset, self.planning.restart())
 
@@ -152,7 +158,7 @@ class Fetcher:
             if self._seeds and self._library is None:
                 self._library = LibraryGenerators(self.dataset, self.collate_fn)
             if self._library is not None and self._library.generators:
-                with self._library.seeded(seed, position):
+                with self._library.seeded(seed, position, self.rank_seeds.rank if self.rank_seeds else 0):
                     value, skipped = self._make(indices, seed, position)
             else:
                 value, skipped = self._make(indices, seed, position)
@@ -165,7 +171,7 @@ class Fetcher:
     def _make(self, indices: Any, seed: int, position: int) -> tuple[object, Sequence[Skipped]]:
         skipped: Sequence[Skipped] = ()
         if self._seeds:
-            generators.seed(seed, position)
+            seed_batch(seed, position, self.rank_seeds)
         try:
             samples = self._take(indices, seed, position)
         except Exception as error:
@@ -214,7 +220,7 @@ class Fetcher:
     def _take_good(self, indices: Any, seed: int, position: int) -> tuple[object, list[Skipped]]:
         """Sample by sample. If none is good, the first result is the finished, empty batch."""
         if self._seeds:
-            generators.seed(seed, position)
+            seed_batch(seed, position, self.rank_seeds)
         good: list[Any] = []
         skipped, last = [], None
         for number in range(len(indices) if self.batched else 1):

@@ -48,12 +48,12 @@ class CopyCursor(NamedTuple):
         return cls(**fields)._replace(snapshot=saved["snapshot"] and HookStates.from_json(saved["snapshot"]))
 
 
-def carried_over(dataset: object, cursors: Sequence[CopyCursor]) -> State:
+def carried_over(dataset: object, cursors: Sequence[CopyCursor], in_workers: bool) -> State:
     """The states in which a finished pass leaves the copies of the dataset for the next."""
-    snapshots = [cursor.snapshot for cursor in cursors if cursor.snapshot is not None and has_hooks(dataset)]
-    # One that is its own iterator can take its state only after `__iter__`, so it is then opened once more.
-    carried = [
-        HookStates(iterator=each.iterator, ran_out=True) if each.dataset is None else HookStates(dataset=each.dataset)
-        for each in snapshots
-    ]
-    return {"snapshots": [snapshot.to_json() for snapshot in carried]}
+    carried = []
+    for snapshot in (cursor.snapshot for cursor in cursors if cursor.snapshot is not None):
+        # One that is its own iterator can take its state only after `__iter__`, so it is then opened once more.
+        own = snapshot.iterator if has_hooks(dataset) and snapshot.dataset is None else None
+        drawn = snapshot.generators if in_workers else None
+        carried.append(HookStates(0, snapshot.dataset, own, drawn, ran_out=own is not None).to_json())
+    return {"snapshots": carried}

@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, IterableDataset, IterDataPipe
 
 from feedline.core.digest import digest
 from feedline.core.indexed import SlowPath, Traits
-from feedline.core.keys import draw_seed
+from feedline.core.keys import derive, draw_seed
 from feedline.core.torch_private import unwrap_pipe
 from feedline.core.user_code.held_generators import HeldState
 from feedline.data._feeds.hooks import has_hooks
@@ -84,11 +84,13 @@ class IterableFeed(Feed[IterableDataset[object]]):
         batcher = settings.batch_sampler if isinstance(settings.batch_sampler, BatchSampler) else None
         batching = batcher, settings.drop_last, settings.snapshot_every_n_steps
         fetcher = CopyFetcher(setup, settings.collate_fn, *batching, self.ranks(settings))
-        opening = Opening(run.base_seed, self.random_key(settings, run), run.pipe_seed, cursor.copies[0], False, False)
+        key, reseeds = derive(run.base_seed, self.ranks(settings)[0]), run.keyed_by_rank and run.base_seed != setup.seed
+        persistent = settings.persistent_workers and placement.place == "processes"
+        opening = Opening(run.base_seed, key, run.pipe_seed, cursor.copies[0], False, reseeds, persistent, False)
         if placement.place == "inline":
             return InlineBatches(fetcher, opening, run, self._draws, workers.tally)
         start = dataclasses.replace(run.position, cursor=cursor)
-        self._latest = WorkerBatches(fetcher, opening, start, count, workers, settings.persistent_workers)
+        self._latest = WorkerBatches(fetcher, opening, start, count, workers)
         return self._latest
 
     def identity(self, settings: Settings) -> Identity:

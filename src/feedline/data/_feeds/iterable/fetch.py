@@ -41,6 +41,8 @@ class Opening(NamedTuple):
     pipe_seed: int | None  # For one of torch's DataPipes.
     cursor: CopyCursor
     probing: bool  # The other workers wait to hear whether the dataset shards itself.
+    reseeds: bool  # Passes from version 1 states seeded a persistent worker anew.
+    persistent: bool  # Then its generators go on from the pass before, and a cursor must say where they were.
     compared: bool  # The workers' batches are compared, to see whether they are all the same.
 
 
@@ -105,7 +107,8 @@ class CopyFetcher:
             except Exception as error:
                 yield Outcome(None, error, Report(self.at))
                 continue
-            if self.has_hooks and (self.at.done or self.at.batches % self.snapshot_every == 0):
+            is_due = self.has_hooks and (self.at.done or self.at.batches % self.snapshot_every == 0)
+            if is_due or (self.at.done and self._opening.persistent):
                 self._precaution.take(self._ask_hooks_in_worker, regardless_of_time=True)
             yield Outcome(batch, None, Report(self.at, content))
 
@@ -123,14 +126,15 @@ class CopyFetcher:
 
     def open(self, opening: Opening) -> None:
         self._iterator, self._opening, self._loaded, self._size = None, opening, False, 0
-        # A new worker has been seeded already, and its worker_init_fn may have seeded it again.
-        if self.setup.place == "processes" and not (self._fresh and opening.base_seed == self.setup.seed):
+        if opening.reseeds and self.setup.place == "processes":
             seed_as_torch_does(opening.base_seed, self._worker)
         snapshot = opening.cursor.snapshot or HookStates()
         # A worker that has lived through the pass before is in that state already.
         loads, self._fresh = self._fresh or snapshot.batches > 0, False
         self.at = opening.cursor._replace(batches=snapshot.batches, samples=snapshot.samples, done=False)
         self._library, self._ran_out = LibraryGenerators(self.dataset, self.collate_fn), snapshot.ran_out
+        if not loads:
+            self.at = self.at._replace(snapshot=snapshot._replace(generators=generators.snapshot()))
         if isinstance(self.dataset, IterDataPipe):
             self._prepare_pipe(opening.pipe_seed or 0)
         try:
@@ -141,6 +145,9 @@ class CopyFetcher:
     def _restored(self, snapshot: HookStates) -> Iterator[object]:
         """The hooks are called in torchdata's order: the dataset's before `__iter__`, and the iterator's after it."""
         self._loaded = snapshot.dataset is not None or snapshot.iterator is not None
+        drawn = None if self.setup.place == "threads" else snapshot.generators
+        if drawn is not None:
+            generators.restore(drawn)
         if snapshot.dataset is not None:
             load_into(self.dataset, snapshot.dataset)
         iterator = self._iterate(self.dataset)
@@ -152,8 +159,8 @@ class CopyFetcher:
             iterator.load_state_dict(copy.deepcopy(inner))
         if snapshot.ran_out and not snapshot.batches:  # That was the end of the pass before.
             iterator, self._ran_out = self._iterate(self.dataset), False
-        if snapshot.generators is not None and self.setup.place != "threads":
-            generators.restore(snapshot.generators)
+        if drawn is not None and snapshot.batches:  # Opening it again has drawn what was drawn long before.
+            generators.restore(drawn)
         return iterator
 
     def _prepare_pipe(self, seed: int) -> None:

@@ -29,16 +29,10 @@ class WorkerBatches(Batches[Cursor]):
     """Workers take turns, as in torch. `opening` is what each is opened with, but for its own cursor."""
 
     def __init__(
-        self,
-        fetcher: CopyFetcher,
-        opening: Opening,
-        start: Position[Cursor],
-        count: int,
-        workers: Workers,
-        lives_on: bool,
+        self, fetcher: CopyFetcher, opening: Opening, start: Position[Cursor], count: int, workers: Workers
     ) -> None:
         self._dataset = fetcher.dataset
-        self._opening, self._count, self._workers, self._lives_on = opening, count, workers, lives_on
+        self._opening, self._count, self._workers = opening, count, workers
         self.start = self._at = start
         self.copies, self._turn, self._compared = list(start.cursor.copies), start.cursor.turn, start.cursor.compared
         self._asked: dict[int, int] = {}  # By worker, the number of the next batch to ask for.
@@ -137,7 +131,7 @@ class WorkerBatches(Batches[Cursor]):
         return {"lanes": [cursor.to_json() for cursor in copies], "turn": turn, "compared": compared}
 
     def carry(self) -> State:
-        return carried_over(self._dataset, self.copies) if self._lives_on else {}
+        return carried_over(self._dataset, self.copies, in_workers=True) if self._opening.persistent else {}
 
     def close(self) -> None:
         self._received.clear()

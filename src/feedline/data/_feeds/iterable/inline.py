@@ -162,7 +162,7 @@ class InlineBatches(Batches[CopyCursor]):
         return saved
 
     def carry(self) -> State:
-        return carried_over(self._fetcher.dataset, [self._fetcher.at])
+        return carried_over(self._fetcher.dataset, [self._fetcher.at], in_workers=False)
 
     def close(self) -> None:
         """The user's iterator is let go, so that its files close when the loop is left."""
