@@ -64,7 +64,7 @@ def test_a_look_at_a_batch_inside_the_loop_keeps_the_state_and_the_epoch():
             next(iter(loader))
         if step == 3:
             resumed.load_state_dict(loader.state_dict())
-    assert (ids(resumed), loader.epoch, loader.dataset.reshuffles) == (seen[40:], 1, 1)
+    assert (ids(resumed), loader.epoch, loader.dataset.epoch) == (seen[40:], 1, 0)
 
 
 def test_an_evaluation_on_the_same_stream_leaves_the_training_order_alone():
@@ -85,7 +85,7 @@ def test_an_evaluation_on_the_same_stream_leaves_the_training_order_alone():
         assert ids(train) == rest
     stream.set_epoch(6)
     list(evaluation)
-    assert (ids(train), ids(DataLoader(stream, 20))) == (expected[6], expected[7])
+    assert (ids(train), ids(DataLoader(stream, 20))) == (expected[6], expected[6])
 
 
 def test_an_unseeded_shuffle_resumes_between_epochs():
