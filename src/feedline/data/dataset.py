@@ -23,10 +23,12 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+_Transform = Callable[[Any], object]
 _SHOWN_PARTS = 8
 
 
-def _with_transform(dataset: Any, transform: Callable[[Any], Any] | None) -> Any:
+def _with_transform(dataset: Any, transform: _Transform | None) -> Any:
+    """A copy of the dataset, and of any subsets and joins around it, in which only the transform differs."""
     if isinstance(dataset, stock.Subset):
         changed = copy.copy(dataset)
         changed.dataset = _with_transform(dataset.dataset, transform)
@@ -61,7 +63,7 @@ class Subset(stock.Subset[T]):
     def __repr__(self) -> str:
         return f"{type(self).__name__} of {len(self):,} samples from {self.dataset!r}"
 
-    def with_transform(self, transform: Callable[[Any], Any] | None) -> Subset[T]:
+    def with_transform(self, transform: _Transform | None) -> Subset[T]:
         """The same samples under another transform. The dataset and its other subsets stay as they are.
 
         >>> train, val = random_split(ImageFolder("photos", augment), [0.9, 0.1])

@@ -5,8 +5,8 @@ They all inherit from torch's `DistributedSampler`, which is how frameworks know
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,21 +21,32 @@ from feedline.streams.dealing import Dealing
 __all__ = ["DistributedLengthGroupedSampler", "DistributedSampler", "DistributedWeightedSampler"]
 
 
-def _order_of(sampler: Any, epoch: int) -> Indices:
+class SizedSampler(Sized, Protocol):
+    """Anything that gives a known number of indices."""
+
+    def __iter__(self) -> Iterator[int]: ...
+
+
+def _size_of(sampler: stock.DistributedSampler[object]) -> int:
+    assert isinstance(sampler.dataset, Sized)  # torch's constructor has taken its length.
+    return len(sampler.dataset)
+
+
+def _order_of(sampler: stock.DistributedSampler[object], epoch: int) -> Indices:
     if isinstance(sampler, DistributedWeightedSampler | DistributedLengthGroupedSampler):
         return sampler.draw(torch.Generator().manual_seed(derive(int(sampler.seed), int(epoch))))
     if not sampler.shuffle:
-        return np.arange(len(sampler.dataset))
-    return permutation(len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + epoch))
+        return np.arange(_size_of(sampler))
+    return permutation(_size_of(sampler), torch.Generator().manual_seed(sampler.seed + epoch))
 
 
-def whole_order(sampler: Any, world: int) -> Indices:
+def whole_order(sampler: stock.DistributedSampler[object], world: int) -> Indices:
     """The order over all of `world` ranks, for one of our samplers or torch's."""
     if not (isinstance(sampler, DistributedSampler) and sampler.reshuffles and sampler.shuffle):
         return _order_of(sampler, sampler.epoch)
     if world == 1 or getattr(sampler, "replacement", False):  # No other rank counts on this one's order.
         return _order_of(sampler, sampler.epoch + sampler.reshuffles)
-    # Whole rounds of the deal change places, so each rank keeps its share.
+    # A round is one sample or one batch for each rank. Shuffling whole rounds leaves each rank the same samples.
     order = _order_of(sampler, sampler.epoch)
     width = world * (sampler.batch_size if isinstance(sampler, DistributedLengthGroupedSampler) else 1)
     rounds = order[: len(order) // width * width].reshape(-1, width)
@@ -44,7 +55,7 @@ def whole_order(sampler: Any, world: int) -> Indices:
     return order
 
 
-def places(sampler: Any, size: int, start: int, rank: int) -> range:
+def places(sampler: stock.DistributedSampler[object], size: int, start: int, rank: int) -> range:
     """A rank's places in an order of `size`, from `start` on. Places past the end are padding, and wrap around."""
     world, left = sampler.num_replicas, max(size - start, 0)
     if sampler.drop_last:
@@ -54,12 +65,13 @@ def places(sampler: Any, size: int, start: int, rank: int) -> range:
     return range(start + rank, start + left, world)
 
 
-def has_usual_size(sampler: Any) -> bool:
+def has_usual_size(sampler: stock.DistributedSampler[object]) -> bool:
     """Whether `places` describes it. A subclass may set another `total_size`, most often to do without padding."""
-    return sampler.total_size == places(sampler, len(sampler.dataset), 0, 0).stop
+    return sampler.total_size == places(sampler, _size_of(sampler), 0, 0).stop
 
 
-def share(sampler: Any, order: Indices, start: int = 0) -> Indices:
+def share(sampler: stock.DistributedSampler[object], order: Indices, start: int = 0) -> Indices:
+    """This rank's indices in the order of all ranks, from the place `start` on."""
     mine = places(sampler, len(order), start, sampler.rank)
     return order.take(np.arange(mine.start, mine.stop, mine.step), mode="wrap")
 
@@ -71,6 +83,8 @@ class DistributedSampler(stock.DistributedSampler[int], Reshuffled):
 
     With `pad=False` no sample is repeated to even out the ranks, which is what evaluation needs. Some ranks may then
     take one step fewer, so the loop must not wait for the others at each step.
+
+    >>> loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
     """
 
     def __init__(
@@ -90,7 +104,7 @@ class DistributedSampler(stock.DistributedSampler[int], Reshuffled):
             self.num_samples = len(places(self, len(dataset), 0, self.rank))
             self.total_size = len(dataset)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "epoch":  # Here, since a subclass's `set_epoch` need not call ours.
             self.note_epoch_set()
         super().__setattr__(name, value)
@@ -124,6 +138,7 @@ class DistributedWeightedSampler(DistributedSampler):
         self._count = checked.num_samples
 
     def draw(self, generator: torch.Generator) -> Indices:
+        """One epoch's order for all ranks together."""
         return weighted_order(self.weights, self._count, self.replacement, generator)
 
 
@@ -143,13 +158,14 @@ class DistributedLengthGroupedSampler(DistributedSampler):
         super().__init__(self.lengths, num_replicas, rank, True, seed, drop_last)
 
     def draw(self, generator: torch.Generator) -> Indices:
+        """One epoch's order for all ranks together."""
         return grouped_order(self.lengths, self.batch_size * self.num_replicas, generator)
 
 
 class DealtSampler(stock.Sampler[int]):
     """This rank's batches of an order that all ranks draw alike."""
 
-    def __init__(self, sampler: Any, dealing: Dealing) -> None:
+    def __init__(self, sampler: SizedSampler, dealing: Dealing) -> None:
         self.sampler, self.dealing, self.dealt_from = sampler, dealing, [sampler]
         self.rank, self.num_replicas = dealing.rank, dealing.world
         dealing.note(len(sampler))
@@ -158,7 +174,8 @@ class DealtSampler(stock.Sampler[int]):
     def generator(self) -> torch.Generator | None:
         return getattr(self.sampler, "generator", None)
 
-    def share(self, order: Any) -> Indices:
+    def share(self, order: Sequence[int] | Indices) -> Indices:
+        """This rank's indices in the order of all ranks."""
         return np.asarray(order)[self.dealing.places(len(order))]
 
     def __iter__(self) -> Iterator[int]:

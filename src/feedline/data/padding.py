@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from feedline.core.batch import ArrayBatch, Batch, Record
+from feedline.core.batch import ArrayBatch, Batch, Indices, Record
 from feedline.core.collate import default_collate
 from feedline.core.memory import buffers
 from feedline.core.ragged import Ragged
@@ -22,7 +22,7 @@ class Padded(NamedTuple):
     lengths: torch.Tensor
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim > 0
     return isinstance(value, list) and (not value or isinstance(value[0], int | float | np.number))
@@ -42,7 +42,7 @@ class PadCollate:
         self,
         value: float | Mapping[Any, float] = 0,
         *,
-        fields: Sequence[Any] | None = None,
+        fields: Sequence[Hashable] | None = None,
         side: Literal["right", "left"] = "right",
         multiple_of: int = 1,
     ) -> None:
@@ -53,45 +53,45 @@ class PadCollate:
         self.value, self.side, self.multiple_of = value, side, multiple_of
         self.fields = [fields] if isinstance(fields, str) else fields
 
-    def __call__(self, batch: Sequence[Any]) -> Any:
+    def __call__(self, batch: Sequence[object]) -> Any:
         first = batch[0]
         if isinstance(first, Mapping | tuple):
-            self.check_fields(list(first) if isinstance(first, Mapping) else list(range(len(first))))
+            self._check_fields(list(first) if isinstance(first, Mapping) else list(range(len(first))))
         return self._collate(batch, None)
 
-    def from_columns(self, batch: Batch, field: Any = None) -> Any:
+    def from_columns(self, batch: Batch, field: Hashable = None) -> object:
         """What calling it on `batch.rows()` gives, without making the rows."""
         if type(batch) is Record:
-            keys = list(range(len(batch.fields)) if batch.names is None else batch.names)
+            keys: list[Hashable] = list(range(len(batch.fields)) if batch.names is None else batch.names)
             if field is None:
-                self.check_fields(keys)
+                self._check_fields(keys)
             parts = [
                 self.from_columns(part, key if field is None else field)
                 for key, part in zip(keys, batch.fields, strict=True)
             ]
             return parts if batch.names is None else dict(zip(keys, parts, strict=True))
-        if type(batch) is ArrayBatch and (batch.data.ndim == 1 or not self.pads(field)):
+        if type(batch) is ArrayBatch and (batch.data.ndim == 1 or not self._pads(field)):
             return batch.collate()
         if type(batch) is ArrayBatch:
             rows = batch.collate()
-            return self.pad(rows.flatten(0, 1), np.full(len(rows), rows.shape[1]), field)
-        if type(batch) is Ragged and type(batch.items) is ArrayBatch and batch.form != "python" and self.pads(field):
-            return self.pad(batch.items.collate(), np.diff(batch.offsets), field)
+            return self._pad(rows.flatten(0, 1), np.full(len(rows), rows.shape[1]), field)
+        if type(batch) is Ragged and type(batch.items) is ArrayBatch and batch.form != "python" and self._pads(field):
+            return self._pad(batch.items.collate(), np.diff(batch.offsets), field)
         return self(batch.rows()) if field is None else self._collate(batch.rows(), field)
 
-    def check_fields(self, present: list[Any]) -> None:
+    def _check_fields(self, present: Sequence[Hashable]) -> None:
         named = [*(self.fields or ()), *(self.value if isinstance(self.value, Mapping) else ())]
         if unknown := [field for field in named if field not in present]:
             raise KeyError(f"PadCollate was given the fields {unknown}, but a sample has {present}.")
 
-    def pads(self, field: Any) -> bool:
+    def _pads(self, field: Hashable) -> bool:
         return self.fields is None or field is None or field in self.fields
 
-    def _collate(self, batch: Sequence[Any], field: Any) -> Any:
+    def _collate(self, batch: Sequence[Any], field: Hashable) -> object:
         first = batch[0]
-        if _is_sequence(first) and self.pads(field):
+        if _is_sequence(first) and self._pads(field):
             try:
-                return self.pad(_concatenate(batch), np.fromiter(map(len, batch), np.int64, len(batch)), field)
+                return self._pad(_concatenate(batch), np.fromiter(map(len, batch), np.int64, len(batch)), field)
             except (RuntimeError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"Cannot pad {'the samples' if field is None else f'the field {field!r}'}: {error}"
@@ -104,8 +104,8 @@ class PadCollate:
             return type(first)(*parts) if hasattr(first, "_fields") else parts
         return default_collate(batch)
 
-    def pad(self, flat: torch.Tensor, lengths: np.ndarray, field: Any) -> Padded:
-        """From the sequences end to end."""
+    def _pad(self, flat: torch.Tensor, lengths: Indices, field: Hashable) -> Padded:
+        """`flat` holds the sequences end to end."""
         width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
         value = self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value
         columns = np.arange(width, dtype=np.int32)

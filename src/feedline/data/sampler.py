@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.utils.data as stock
+from numpy.typing import ArrayLike
 from torch.utils.data import BatchSampler, Sampler, SequentialSampler
 
 from feedline.core.batch import Indices
@@ -31,16 +31,16 @@ _LISTED = 4096
 
 def each(order: Indices) -> Iterator[int]:
     """The indices as Python's ints, made a few at a time: a list of them all takes five times the memory."""
-    if len(order) <= _LISTED:
-        return iter(order.tolist())
     return itertools.chain.from_iterable(order[at : at + _LISTED].tolist() for at in range(0, len(order), _LISTED))
 
 
 def permutation(size: int, generator: torch.Generator | None) -> Indices:
+    """torch's `randperm`, on the CPU whatever the default device is."""
     return torch.randperm(size, generator=generator, device="cpu").numpy()
 
 
 def weighted_order(weights: torch.Tensor, count: int, replacement: bool, generator: torch.Generator | None) -> Indices:
+    """The draws of `torch.multinomial`. For more weights than that takes, other draws of the same distribution."""
     weights = weights.cpu()
     if len(weights) <= _MULTINOMIAL_LIMIT:
         return torch.multinomial(weights, count, replacement, generator=generator).numpy()
@@ -66,7 +66,8 @@ def grouped_order(lengths: Indices, batch_size: int, generator: torch.Generator 
     return order
 
 
-def as_lengths(lengths: Any, batch_size: int) -> Indices:
+def as_lengths(lengths: ArrayLike, batch_size: int) -> Indices:
+    """The lengths as an array. It raises ValueError if they or the batch size cannot be used."""
     array = np.asarray(lengths)
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         raise ValueError("lengths must hold one number for each sample.")
@@ -76,6 +77,8 @@ def as_lengths(lengths: Any, batch_size: int) -> Indices:
 
 
 class RandomSampler(stock.RandomSampler):
+    """As torch's, with the same order. The usual shuffle is drawn once and kept as an array, to save memory."""
+
     def __iter__(self) -> Iterator[int]:
         if self.generator is None and not self.replacement and self.num_samples <= len(self.data_source):
             generator = torch.Generator().manual_seed(draw_seed())
@@ -85,6 +88,8 @@ class RandomSampler(stock.RandomSampler):
 
 
 class SubsetRandomSampler(stock.SubsetRandomSampler):
+    """The given indices in a random order, which is the same as torch's."""
+
     def __iter__(self) -> Iterator[int]:
         indices = self.indices
         for place in each(permutation(len(indices), self.generator)):

@@ -6,10 +6,9 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 
-def callers_in(module: ModuleType) -> Iterator[Any]:
+def callers_in(module: ModuleType) -> Iterator[object]:
     """The `self` of each running method that this module defines, from the innermost outwards."""
     frame, names = inspect.currentframe(), vars(module)
     while frame is not None:
@@ -18,6 +17,6 @@ def callers_in(module: ModuleType) -> Iterator[Any]:
         frame = frame.f_back
 
 
-def is_called_by(function: Callable[..., Any]) -> bool:
+def is_called_by(function: Callable[..., object]) -> bool:
     """Whether this function has directly called the one that asks."""
     return sys._getframe(2).f_code is function.__code__

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -28,17 +28,17 @@ Options = dict[str, Any]
 
 
 def agreed(value: T) -> T:
-    """That of process 0."""
+    """The value that process 0 has given. Every process must call this."""
     return broadcast_object_list([value])[0]
 
 
-def _batches_of(loader: stock.DataLoader[Any]) -> Any:
+def _batches_of(loader: stock.DataLoader[T]) -> Any:
     """A `BatchSampler` may stand in the sampler's place, for a dataset that is indexed by lists."""
     stands_in = loader.batch_sampler is None and isinstance(loader.sampler, stock.BatchSampler)
     return loader.sampler if stands_in else loader.batch_sampler
 
 
-def dealing_for(accelerator: Accelerator, loader: stock.DataLoader[Any]) -> Dealing:
+def dealing_for(accelerator: Accelerator, loader: stock.DataLoader[T]) -> Dealing:
     """accelerate works out the data-parallel rank, from any device mesh, for a loader that is then dropped."""
     probe = accelerator.prepare_data_loader(stock.DataLoader(range(1), accelerator.num_processes))  # type: ignore[arg-type]
     accelerator._dataloaders.remove(probe)
@@ -61,7 +61,7 @@ def is_divided(loader: Any) -> bool:
     return sampling.distributed is not None or hasattr(sampling.sampler, "dp_size")
 
 
-def synchronizes(accelerator: Accelerator, loader: stock.DataLoader[Any], dealing: Dealing) -> bool:
+def synchronizes(accelerator: Accelerator, loader: stock.DataLoader[T], dealing: Dealing) -> bool:
     """Whether the processes are to agree on each pass. They wait for each other only where accelerate's loaders do."""
     if accelerator.num_processes == 1 or is_divided(loader):
         return False
@@ -72,6 +72,7 @@ def synchronizes(accelerator: Accelerator, loader: stock.DataLoader[Any], dealin
 
 
 def deal_samples(accelerator: Accelerator, loader: Any, dealing: Dealing) -> Options:
+    """The loader arguments that give this rank its share of a map-style dataset."""
     sampling, batches = Sampling.of(loader), _batches_of(loader)
     sampler = sampling.sampler
     plain = iterates_as(loader.batch_sampler, stock.BatchSampler)
@@ -96,9 +97,9 @@ def deal_samples(accelerator: Accelerator, loader: Any, dealing: Dealing) -> Opt
 
 
 class _Batches(BatchSamplerShard):
-    """For a sampler that we cannot draw at once."""
+    """This rank's batches of a sampler whose order we cannot draw at once."""
 
-    def __init__(self, batches: Any, dealing: Dealing, splits: bool) -> None:
+    def __init__(self, batches: Iterable[list[int]], dealing: Dealing, splits: bool) -> None:
         super().__init__(batches, dealing.world, dealing.rank, splits, dealing.pads)
         self.dealt_from = batches, getattr(batches, "sampler", None)
 
@@ -106,15 +107,16 @@ class _Batches(BatchSamplerShard):
 class _Singles(_Batches):
     """For a loader without batches. Its indices come in batches of one, unless they `are_lists` themselves."""
 
-    def __init__(self, batches: Any, dealing: Dealing, splits: bool, are_lists: bool = False) -> None:
+    def __init__(self, batches: Iterable[list[int]], dealing: Dealing, splits: bool, are_lists: bool = False) -> None:
         super().__init__(batches, dealing, splits)
         self._are_lists = are_lists
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[int | list[int]]:
         return super().__iter__() if self._are_lists else itertools.chain.from_iterable(super().__iter__())
 
 
 def deal_items(accelerator: Accelerator, loader: Any, dealing: Dealing) -> Options:
+    """The loader arguments that give this rank its share of an iterable dataset, a stream or a pipe."""
     dataset = loader.dataset
     options = {"batch_size": loader.batch_size and dealing.size, "drop_last": loader.drop_last}
     if accelerator.num_processes == 1:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.utils.data as stock
@@ -17,11 +17,13 @@ from feedline.core.user_code import generators
 from feedline.data._feeds.hooks import items_of
 from feedline.streams.dealing import Dealing
 
+T = TypeVar("T")
+B = TypeVar("B")
 _UNSEEDED = -1
 _SEED, _FIRST_SAMPLE, _REMAINDER, _SEVERAL_WORKERS = range(4)
 
 
-class DealtIterable(stock.IterableDataset[Any]):
+class DealtIterable(stock.IterableDataset[T]):
     """This rank's batch of each round. The last round is filled with the first samples, as accelerate fills it.
 
     If it `draws_alike`, the dataset has global generators of its own, which start the same in every process.
@@ -35,6 +37,7 @@ class DealtIterable(stock.IterableDataset[Any]):
         self.begin_pass(None)
 
     def begin_pass(self, seed: int | None) -> None:
+        """Give the workers the seed of the coming pass, and forget what they have noted of the last."""
         self._notes.copy_(torch.tensor([_UNSEEDED if seed is None else seed >> 1, 0, -1, 0]))
 
     def init_worker(self, init_fn: Callable[[int], None], worker: int) -> None:
@@ -50,18 +53,18 @@ class DealtIterable(stock.IterableDataset[Any]):
 
     @property
     def first_sample(self) -> int:
-        """A hash of it."""
+        """A hash of the first sample, by which the processes check that they read alike."""
         return int(self._notes[_FIRST_SAMPLE])
 
     @property
     def remainder(self) -> int:
-        """Where several workers each fill a last round, it is not known whose comes last."""
+        """The real samples in a last round that was filled, or -1. With several workers that is not known."""
         return -1 if self._notes[_SEVERAL_WORKERS] else int(self._notes[_REMAINDER])
 
     def __len__(self) -> int:
         return self.dealing.count(len(self.dataset))
 
-    def _rounds(self, seed: int | None, turn: int) -> Iterator[list[Any]]:
+    def _rounds(self, seed: int | None, turn: int) -> Iterator[list[T]]:
         own = getattr(self.dataset, "generator", None)
         if isinstance(own, torch.Generator) and not hasattr(self.dataset, "set_epoch") and self.dealing.world > 1:
             own.manual_seed(self.epoch)  # accelerate does so, and datasets count on it.
@@ -77,7 +80,7 @@ class DealtIterable(stock.IterableDataset[Any]):
             if len(taken) < turn:
                 return
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
         # Reading `info.id` would count as the dataset dividing itself among the workers.
         info = stock.get_worker_info()
         worker = 0 if info is None else object.__getattribute__(info, "id")
@@ -100,11 +103,11 @@ class DealtIterable(stock.IterableDataset[Any]):
 
 
 @dataclass
-class SeededCollate:
+class SeededCollate(Generic[T, B]):
     """Processes that have the same samples get the same draws from the collator, and other processes get others."""
 
-    collate_fn: Callable[[Any], Any]
-    dataset: DealtIterable
+    collate_fn: Callable[[list[T]], B]
+    dataset: DealtIterable[T]
 
-    def __call__(self, samples: Any) -> Any:
+    def __call__(self, samples: list[T]) -> B:
         return generators.call_seeded(self.dataset.key, 0, self.collate_fn, samples)

@@ -5,10 +5,16 @@ from __future__ import annotations
 import enum
 import importlib
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch.utils.data as stock
+
+from feedline.data._loader.epochs import Holder
 from feedline.data._loader.passes import State
 from feedline.integrations._callers import callers_in
+
+if TYPE_CHECKING:
+    from lightning import Trainer
 
 
 class Restart(enum.Enum):
@@ -24,7 +30,7 @@ class Saved(NamedTuple):
     """The part of a checkpoint that is about the training loop."""
 
     restart: Restart
-    steps: int  # Those of its epoch that Lightning counts as done.
+    steps: int  # The steps of the saved epoch that Lightning counts as done.
     epochs: int
     unloaded: list[State]  # The loaders' states, unless Lightning has loaded them.
 
@@ -32,25 +38,26 @@ class Saved(NamedTuple):
 class Fit:
     """A call of `Trainer.fit`, at a moment when its training loop asks for an iterator."""
 
-    def __init__(self, trainer: Any, combining: Any) -> None:
+    def __init__(self, trainer: Trainer, combining: object) -> None:
         self._trainer, self._loop, self._fetcher = trainer, trainer.fit_loop, trainer.fit_loop._data_fetcher
-        self.combining = combining  # It is made anew for each epoch, and asks again to go round a short loader.
-        self.loaders: list[Any] = self._fetcher.combined_loader.flattened
+        # Lightning's iterator over all loaders. It is new in each epoch, and restarts a loader that is too short.
+        self.combining = combining
+        self.loaders: list[object] = self._fetcher.combined_loader.flattened
         self.steps = self._loop.epoch_loop.batch_progress
         self.reloads = bool(trainer.reload_dataloaders_every_n_epochs)
         self.is_alone = trainer.world_size == 1
         self.keeps_each_rank = any(getattr(each, "keeps_each_rank", False) for each in trainer.callbacks)
         self.cycles = self._fetcher.combined_loader._mode == "max_size_cycle" and len(self.loaders) > 1
-        # Else the training step takes the iterator, and as many batches from it as it likes.
+        # This is false if the training step is given the iterator, and takes as many batches from it as it likes.
         self.fetches_for_steps = hasattr(self._fetcher, "prefetch_batches")
-        _ = self.epoch, self.fetched, self.reads_ahead, self.saved()  # What is missing must show now.
+        _ = self.epoch, self.fetched, self.reads_ahead, self.saved()  # An unknown version must fail here.
 
     @classmethod
     def asking(cls, package: str) -> Fit | None:
         """None unless the caller is a training loop. Raises AttributeError or LookupError if that cannot be read."""
         kind = importlib.import_module(package).Trainer
         callers = callers_in(sys.modules[kind.__module__])
-        trainer = next((caller for caller in callers if isinstance(caller, kind)), None)
+        trainer: Trainer | None = next((caller for caller in callers if isinstance(caller, kind)), None)
         fetcher = None if trainer is None else trainer.fit_loop._data_fetcher
         if fetcher is None or not any(each is fetcher for each in callers_in(sys.modules[f"{package}.loops.fetchers"])):
             return None
@@ -68,14 +75,20 @@ class Fit:
 
     @property
     def fetched(self) -> int:
+        """How many batches Lightning has taken in this epoch."""
         return self._fetcher.fetched
 
     @property
     def reads_ahead(self) -> bool:
+        """Without a length, Lightning takes one batch ahead to learn which is the last."""
         return self._fetcher.length is None and self.fetches_for_steps
 
     def saved(self) -> Saved:
-        """Asking for `estimated_stepping_batches` makes the iterator before the loop has been restored."""
+        """What the checkpoint says of the loop.
+
+        Asking for `estimated_stepping_batches` makes the iterator before the loop has been restored. Then this reads
+        the checkpoint itself.
+        """
         loop = self._loop
         if early := (self._trainer._checkpoint_connector._loaded_checkpoint or {}).get("loops"):
             epochs, steps = early["fit_loop"]["epoch_progress"], early["fit_loop"]["epoch_loop.batch_progress"]
@@ -101,6 +114,7 @@ class Fit:
         return next((place for place, each in enumerate(stateful) if each is loader), None)
 
 
-def samplers_given_the_epoch(loader: Any) -> list[Any]:
+def samplers_given_the_epoch(loader: stock.DataLoader[object]) -> list[Holder]:
+    """Those on which Lightning calls `set_epoch`."""
     found = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     return [sampler for sampler in found if hasattr(sampler, "set_epoch")]

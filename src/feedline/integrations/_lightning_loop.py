@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -25,6 +25,8 @@ from feedline.data._loader.iterator import LoaderIterator
 from feedline.data._loader.passes import Pass, State
 from feedline.integrations._bookmarks import Bookmark, bookmark
 from feedline.integrations._lightning_fit import Fit, Restart, Saved, samplers_given_the_epoch
+
+T = TypeVar("T")
 
 
 class _Lead(NamedTuple):
@@ -42,16 +44,17 @@ _leads: weakref.WeakKeyDictionary[Reshuffled, _Lead] = weakref.WeakKeyDictionary
 class _Record:
     """What a checkpoint needs besides the loader's own state."""
 
-    epoch: int  # Lightning's, as an uninterrupted run counts it.
+    epoch: int  # Lightning's epoch, as an uninterrupted run counts it.
     counted: int  # What Lightning took it to be.
     went_round: bool = False  # Whether the loader has run out in this epoch, and has been started again.
-    lead: int = 0
+    lead: int = 0  # How far a stream's own epoch is ahead of our count.
     carried: State | None = None  # The states of the user's objects, if the epoch has ended in the middle of a pass.
-    generators: list[str] | None = None  # The user's, which Lightning leaves a draw short of a `for` loop's end.
+    # The states of the user's generators. Lightning stops before the draw that the end of a `for` loop would make.
+    generators: list[str] | None = None
 
 
-def batches_for(package: str, loader: DataLoader[Any]) -> Iterator[Any] | None:
-    """None unless this package's training loop is the caller."""
+def batches_for(package: str, loader: DataLoader[T]) -> Iterator[T] | None:
+    """The loader's batches for this package's training loop, or None unless that loop is the caller."""
     if get_worker_info() is not None:  # A forked worker has its parent's stack.
         return None
     try:
@@ -73,7 +76,7 @@ def batches_for(package: str, loader: DataLoader[Any]) -> Iterator[Any] | None:
         return _raising(error)
 
 
-def _raising(error: Exception) -> Iterator[Any]:
+def _raising(error: Exception) -> Iterator[NoReturn]:
     """If `iter` raises, Lightning fails in cleaning up, and shows that error in place of ours."""
     yield from ()
     raise error
@@ -88,14 +91,13 @@ class _Follower:
         self._saved: Saved | None = None  # Until the first epoch after a resume has been entered.
         self._has_resumed = False  # If so, Lightning's count of the epochs may be off.
         self._run: Pass | None = None
-        self._combining: weakref.ref[Any] | None = None
+        self._combining: weakref.ref[object] | None = None
         self._is_empty = False  # Whether the running epoch has no step left.
-        self._began: tuple[int, int, int] | None = (
-            None  # All steps so far, and the epoch and attempt of its first pass.
-        )
+        # When an epoch last began: the count of all steps so far, and the epoch and attempt of its first pass.
+        self._began: tuple[int, int, int] | None = None
         self._bookmarks: dict[int, tuple[Bookmark, _Record]] = {}  # By the steps of this epoch before them.
 
-    def iterate(self, loader: DataLoader[Any], fit: Fit) -> Iterator[Any]:
+    def iterate(self, loader: DataLoader[T], fit: Fit) -> Iterator[T]:
         """Lightning calls `iter` before the first epoch's hooks, so a pass begins at its first batch.
 
         Without a seed it begins here instead, to take from torch's generator in the same order as torch's loader.
@@ -107,8 +109,8 @@ class _Follower:
         return self._batches(loader, fit, begun, _epochs_of_holders(loader))
 
     def _batches(
-        self, loader: DataLoader[Any], fit: Fit, batches: LoaderIterator | None, epochs: list[int | None]
-    ) -> Iterator[Any]:
+        self, loader: DataLoader[T], fit: Fit, batches: LoaderIterator | None, epochs: list[int | None]
+    ) -> Iterator[T]:
         if batches is not None:
             has_state = loader._host is not self or fit.has_checkpoint
             if has_state or epochs != _epochs_of_holders(loader):  # The pass was begun too soon.
@@ -130,7 +132,9 @@ class _Follower:
             self._record.counted = fit.epoch
             if fit.fetches_for_steps:
                 self._mark(loader, run, max(fit.fetched, uncounted), at_once=fit.reads_ahead)
-            if (batch := next(batches, batches)) is batches:
+            try:
+                batch = next(batches)
+            except StopIteration:
                 return
             yield batch
             del batch
@@ -141,7 +145,7 @@ class _Follower:
                     stacklevel=2,
                 )
 
-    def _mark(self, loader: DataLoader[Any], run: Pass | None, step: int, at_once: bool) -> None:
+    def _mark(self, loader: DataLoader[T], run: Pass | None, step: int, at_once: bool) -> None:
         assert self._record is not None
         if step not in self._bookmarks:
             kept = {number: mark for number, mark in self._bookmarks.items() if number == step - 1}
@@ -149,7 +153,7 @@ class _Follower:
 
     # Beginning a pass
 
-    def _begin(self, loader: DataLoader[Any], fit: Fit) -> LoaderIterator | None:
+    def _begin(self, loader: DataLoader[T], fit: Fit) -> LoaderIterator | None:
         """None where the uninterrupted run's iterator would have no batch left."""
         if self._combining is None or self._combining() is not fit.combining:
             self._combining, self._bookmarks, self._is_empty = weakref.ref(fit.combining), {}, False
@@ -166,7 +170,7 @@ class _Follower:
         self._run = batches._pass
         return batches
 
-    def _enter_epoch(self, loader: DataLoader[Any], fit: Fit) -> bool:
+    def _enter_epoch(self, loader: DataLoader[T], fit: Fit) -> bool:
         """Whether the first iterator of this epoch has batches."""
         saved, self._saved, record, loaded = self._saved, None, self._record, loader._epochs.loaded
         restart = Restart.NEW_EPOCH if saved is None else saved.restart
@@ -189,7 +193,7 @@ class _Follower:
         return not self._is_empty
 
     def _start_epoch(
-        self, loader: DataLoader[Any], fit: Fit, record: _Record, carried: State | None, is_early: bool = True
+        self, loader: DataLoader[T], fit: Fit, record: _Record, carried: State | None, is_early: bool = True
     ) -> None:
         """An iterator that `is_early` may be read before Lightning has given the samplers their epoch."""
         if is_early and fit.reads_ahead and record.epoch:
@@ -202,20 +206,20 @@ class _Follower:
         self._began = (steps, *place)
         self._place_pass(loader, fit, *place, carried)
 
-    def _set_samplers(self, loader: DataLoader[Any], fit: Fit, epoch: int) -> None:
+    def _set_samplers(self, loader: DataLoader[T], fit: Fit, epoch: int) -> None:
         """Put Lightning's count right, unless the user has set another."""
         for sampler in samplers_given_the_epoch(loader):
             if epoch != fit.epoch and note_of(sampler).epoch in (None, fit.epoch):
                 sampler.set_epoch(epoch)
 
-    def _next_pass(self, loader: DataLoader[Any]) -> tuple[int, int]:
+    def _next_pass(self, loader: DataLoader[T]) -> tuple[int, int]:
         """The epoch and attempt that follow our last pass. Passes that the user makes in between do not count."""
         if (run := self._run) is None:
             return loader._epochs.coming, loader._epochs.next_attempt
         return (run.epoch.number + 1, 0) if run.finished else (run.epoch.number, run.attempt + 1)
 
     def _place_pass(
-        self, loader: DataLoader[Any], fit: Fit, number: int, attempt: int, carried: State | None = None
+        self, loader: DataLoader[T], fit: Fit, number: int, attempt: int, carried: State | None = None
     ) -> None:
         assert self._record is not None
         epochs = loader._epochs
@@ -233,13 +237,13 @@ class _Follower:
                 stream.set_epoch(count + self._record.lead)  # type: ignore[attr-defined]
             self._note_lead(loader, self._record.lead)
 
-    def _note_lead(self, loader: DataLoader[Any], epochs: int) -> None:
+    def _note_lead(self, loader: DataLoader[T], epochs: int) -> None:
         if isinstance(loader.dataset, Reshuffled):
             _leads[loader.dataset] = _Lead(epochs, loader.dataset.epochs_set)
 
     # Checkpoints
 
-    def state(self, loader: DataLoader[Any]) -> State:
+    def state(self, loader: DataLoader[T]) -> State:
         run, record, epochs = self._run, self._record, loader._epochs
         # When the loop is over, the user may go on with the loader alone.
         is_over = self._combining is None or self._combining() is None
@@ -256,7 +260,7 @@ class _Follower:
             record = replace(record, generators=own, carried=None if run.finished else run.batches.carry())
         return state | {RECORD: asdict(record)}
 
-    def _resume(self, loader: DataLoader[Any], fit: Fit) -> None:
+    def _resume(self, loader: DataLoader[T], fit: Fit) -> None:
         """Take note of a checkpoint, and load our state from it where Lightning has not."""
         if self._record is not None or not fit.has_checkpoint:
             return
@@ -277,7 +281,7 @@ class _Follower:
             generator.set_state(generators.unpack_state(packed))
 
 
-def _epochs_of_holders(loader: DataLoader[Any]) -> list[int | None]:
+def _epochs_of_holders(loader: DataLoader[T]) -> list[int | None]:
     return [note_of(holder).epoch for holder in loader._holders()]
 
 
@@ -285,7 +289,7 @@ def _is_at_start(loaded: State) -> bool:
     return loaded["pass"] is not None and loaded["pass"]["batches"] == 0
 
 
-def _load_if_it_fits(loader: DataLoader[Any], fit: Fit, state: State) -> None:
+def _load_if_it_fits(loader: DataLoader[T], fit: Fit, state: State) -> None:
     """Between two epochs Lightning loads no state, so the user is free to have changed the data or the seed."""
     if fit.reloads or not (
         fit.is_alone or fit.keeps_each_rank or loader._feed.identity(loader._settings()).ranks is None
@@ -300,7 +304,7 @@ def _load_if_it_fits(loader: DataLoader[Any], fit: Fit, state: State) -> None:
             holder.set_epoch(note.epoch)
 
 
-def _guess_record(loader: DataLoader[Any], loaded: State, saved: Saved) -> _Record:
+def _guess_record(loader: DataLoader[T], loaded: State, saved: Saved) -> _Record:
     """For a state from before the first step or from the first release, where each pass moved a stream's epoch on."""
     last = loaded["epoch"] - (loaded["pass"] is None and saved.steps > 0)
     epoch = min(last, saved.epochs - (saved.restart is Restart.NEW_EPOCH and saved.steps > 0))

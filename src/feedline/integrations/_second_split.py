@@ -8,6 +8,7 @@ from feedline.integrations._callers import callers_in
 
 
 def refuse(what: str) -> None:
+    """Raise if one of accelerate's dividing loaders is reading the data that `what` divides."""
     dividers = (data_loader.DataLoaderDispatcher, data_loader.IterableDatasetShard)
     if any(issubclass(type(caller), dividers) for caller in callers_in(data_loader)):
         raise RuntimeError(

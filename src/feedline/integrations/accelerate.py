@@ -6,13 +6,14 @@ import inspect
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.data as stock
 from accelerate import Accelerator, data_loader
+from accelerate.state import GradientState
 from accelerate.utils import gather_object, synchronize_rng_states
 
 from feedline.core.host import rank_and_world_size
@@ -33,12 +34,13 @@ from feedline.streams.dealing import Dealing
 
 __all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
 
+T = TypeVar("T", covariant=True)
 log = logging.getLogger("feedline")
 _numbers: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
 _SAMPLING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 
 
-class PreparedLoader(DataLoader[Any]):
+class PreparedLoader(DataLoader[T]):
     """Tells accelerate of an epoch's last batch, for gradient accumulation and `gather_for_metrics`.
 
     Its epoch always ends with its last batch, since it reads ahead where it must to know that.
@@ -46,7 +48,7 @@ class PreparedLoader(DataLoader[Any]):
 
     _is_accelerate_prepared = True
     end_of_dataloader = False
-    gradient_state: Any
+    gradient_state: GradientState
     dealing: Dealing
     total_batch_size: int | None
     skip_batches = 0
@@ -67,7 +69,7 @@ class PreparedLoader(DataLoader[Any]):
         return vars(self)["dataset"]
 
     @dataset.setter
-    def dataset(self, dataset: Any) -> None:
+    def dataset(self, dataset: stock.Dataset[T]) -> None:
         vars(self)["dataset"] = dataset
 
     @property
@@ -77,6 +79,7 @@ class PreparedLoader(DataLoader[Any]):
 
     @property
     def total_dataset_length(self) -> int:
+        """The samples of all ranks together."""
         return len(self.dataset.dataset if isinstance(self.dataset, DealtIterable) else self.dataset)
 
     @property
@@ -84,13 +87,14 @@ class PreparedLoader(DataLoader[Any]):
         """The samples in the last step of all ranks that are not padding. 0 or -1 if there is none."""
         return (self.dataset if isinstance(self.dataset, DealtIterable) else self.dealing).remainder
 
-    def get_sampler(self) -> Any:
+    def get_sampler(self) -> Iterable[object]:
+        """The sampler, under the name by which accelerate asks for it."""
         return self.sampler
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_behind": None}
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[T]:  # type: ignore[override]
         self._place_pass()
         self.end_of_dataloader, skipped, self.skip_batches = False, self.skip_batches, 0
         self.gradient_state._add_dataloader(self)
@@ -141,31 +145,30 @@ class PreparedLoader(DataLoader[Any]):
             generator.set_state(unpack_state(state))
         return max(all_moved)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[T]:
         batches = self._get_iterator()
         if batches.knows_its_end:
             for batch in batches:
                 self.end_of_dataloader = batches.finished
                 yield batch
             return
-        ahead = self._read_ahead(batches)
-        for batch, following in itertools.pairwise(itertools.chain(ahead, [ahead])):
-            self.end_of_dataloader = following is ahead
+        for [batch], following in itertools.pairwise(self._read_ahead(batches)):
+            self.end_of_dataloader = not following
             yield batch
 
-    def _read_ahead(self, batches: LoaderIterator) -> Iterator[Any]:
+    def _read_ahead(self, batches: LoaderIterator) -> Iterator[T]:
         """The state stays one batch behind, until the end has been seen."""
         for number in itertools.count():
             before = bookmark(self, batches._pass, at_once=True)
-            batch = next(batches, batches)
+            taken = list(itertools.islice(batches, 1))
             if number == 0 and isinstance(self.dataset, DealtIterable) and self.dataset.draws_alike:
                 self._check_same_samples(self.dataset)
-            self._behind = None if batch is batches else before
-            if batch is batches:
+            self._behind = before if taken else None
+            yield taken
+            if not taken:
                 return
-            yield batch
 
-    def _check_same_samples(self, dealt: DealtIterable) -> None:
+    def _check_same_samples(self, dealt: DealtIterable[T]) -> None:
         if len(set(gather_object([dealt.first_sample]))) > 1:
             raise RuntimeError(
                 f"{type(dealt.dataset).__name__} begins with another sample in each process, so dealing out its "
@@ -175,14 +178,16 @@ class PreparedLoader(DataLoader[Any]):
             )
 
     def bookmark(self) -> Bookmark:
-        """What gives the state of this moment, after more batches have been taken."""
+        """A function that gives the state of this moment, even after more batches have been taken."""
         run = self._epochs.current
         return self._behind or bookmark(self, None if run is None or run.finished or self._epochs.is_chosen else run)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
+        """The position after the last batch that the caller has received, even if another has been read ahead."""
         return super().state_dict() if self._behind is None or self._epochs.is_chosen else self._behind()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
+        """Make the next pass go on from a state."""
         is_old = state_dict.get("version") == 1
         super().load_state_dict(self._renewed(state_dict) if is_old else state_dict)
         self._behind, self._is_old_run = None, is_old
@@ -198,7 +203,7 @@ class PreparedLoader(DataLoader[Any]):
         return state
 
     def save(self, folder: str | Path, name: str, state: State | None = None) -> None:
-        """Each process has its own file, also where several have one share of the data."""
+        """Write the state into the folder. Each process has its own file, also where several have one share of the data."""
         process, processes = rank_and_world_size()
         # While another loader's loop runs, a pass that was left, such as a short evaluation, is not to go on.
         running = [loader for loader in self.gradient_state.dataloader_references if loader is not None]
@@ -208,7 +213,10 @@ class PreparedLoader(DataLoader[Any]):
         torch.save(saved, Path(folder, f"{name}_{process}.bin"))
 
     def load(self, folder: str | Path, name: str) -> bool:
-        """This process's state. After a change in their number that of process 0, which serves if it is elastic."""
+        """Load this process's state from the folder, and say whether there was one.
+
+        After a change in the number of processes, each loads that of process 0, which serves if it is elastic.
+        """
         process, processes = rank_and_world_size()
         paths = [path for number in (process, 0) if (path := Path(folder, f"{name}_{number}.bin")).exists()]
         if not paths:
@@ -225,8 +233,9 @@ class PreparedLoader(DataLoader[Any]):
 
 
 def prepare_without_hooks(
-    accelerator: Accelerator, loader: stock.DataLoader[Any], kind: type[PreparedLoader] = PreparedLoader
-) -> PreparedLoader:
+    accelerator: Accelerator, loader: stock.DataLoader[T], kind: type[PreparedLoader[T]] = PreparedLoader
+) -> PreparedLoader[T]:
+    """As `prepare`, for a caller that saves and loads the loader's state itself."""
     if accelerator.dispatch_batches:
         raise ValueError("Each process runs its own feedline loader, so dispatch_batches=True is not supported.")
     names = inspect.signature(DataLoader).parameters.keys() - set(_SAMPLING)
@@ -249,7 +258,7 @@ def prepare_without_hooks(
     return prepared
 
 
-def prepare(accelerator: Accelerator, loader: stock.DataLoader[Any]) -> PreparedLoader:
+def prepare(accelerator: Accelerator, loader: stock.DataLoader[T]) -> PreparedLoader[T]:
     """In place of `accelerator.prepare(loader)`. The result's state is saved by `save_state`, for every rank.
 
     >>> loader = prepare(accelerator, DataLoader(dataset, batch_size=32, shuffle=True))
@@ -265,7 +274,7 @@ def prepare(accelerator: Accelerator, loader: stock.DataLoader[Any]) -> Prepared
     return prepared
 
 
-def skip_first_batches(loader: PreparedLoader, num_batches: int = 0) -> PreparedLoader:
+def skip_first_batches(loader: PreparedLoader[T], num_batches: int = 0) -> PreparedLoader[T]:
     """In place of accelerate's. The loader's next pass begins at this batch, unless a loaded state says where it does.
 
     It is only needed with a checkpoint that holds no state of the loader. The skipped batches are made and dropped.
