@@ -33,7 +33,7 @@ _CALLABLE = _any_of(
     r"_?(reprlib|statistics|string|struct|textwrap|types|typing|unicodedata|urllib\.parse|zlib)\..*",
     r"argparse\.Namespace|ast\.literal_eval|contextlib\.(contextmanager|nullcontext|suppress).*",
     r"_io\.(BytesIO|StringIO)|_?warnings\.warn|(posix|nt)path\.(basename|dirname|join|split|splitext)",
-    r"feedline\.(datasets\.features|datasets\.applying|imaging\.transforms)\..*",
+    r"feedline\.(datasets\.features|datasets\._map\.calls|imaging\.transforms)\..*",
     r"numpy\.(\w+|(_core|dtypes|fft|linalg|ma|strings|lib\.stride_tricks)\..*)",
     r"pandas\.(DataFrame|Series|\w*Index|\w+Dtype|array|concat|isna|notna)",
     r"pandas\.(arrays|core\.(arrays|indexes|internals)|_libs\.internals)\..*",
@@ -53,7 +53,7 @@ _EXCEPTIONS = _any_of(
 )
 # Objects of these classes may be used, but making one may read files.
 _READY_MADE = _any_of(
-    r"feedline\.datasets\.(column|dataset\w*|formatting)\..*",
+    r"feedline\.datasets\.(_column|_?dataset\w*|_formats\.formatting)\..*",
     r"PIL\.\w+\.\w*ImageFile",
     r"tokenizers\..*",
     r"transformers\.(activations|configuration_utils|generation\.\w+|modeling_utils|pytorch_utils|utils\.generic)\..*",
