@@ -87,7 +87,7 @@ class PadCollate:
     def _pads(self, field: Hashable) -> bool:
         return self.fields is None or field is None or field in self.fields
 
-    def _collate(self, batch: Sequence[Any], field: Hashable) -> object:
+    def _collate(self, batch: Sequence[Any], field: Hashable) -> Any:
         first = batch[0]
         if _is_sequence(first) and self._pads(field):
             try:

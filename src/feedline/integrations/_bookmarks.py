@@ -17,8 +17,8 @@ T = TypeVar("T")
 def bookmark(loader: DataLoader[T], run: Pass | None, at_once: bool = False) -> Bookmark:
     """A function that gives the state at this point of a pass, even after more has been read.
 
-    It costs next to nothing until it is called. By then, though, the user's hooks can no longer be asked about this point,
-    and a resume replays from where they were asked last. With `at_once` they are asked now.
+    It costs next to nothing until it is called. By then, though, the user's hooks can no longer be asked about this
+    point, and a resume replays from where they were asked last. With `at_once` they are asked now.
     """
     if run is None:
         return loader._state().copy

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch.utils.data as stock
 
-from feedline.data._loader.epochs import Holder
 from feedline.data._loader.passes import State
+from feedline.data._loader.protocols import Holder
 from feedline.integrations._callers import callers_in
 
 if TYPE_CHECKING:
@@ -116,5 +116,5 @@ class Fit:
 
 def samplers_given_the_epoch(loader: stock.DataLoader[object]) -> list[Holder]:
     """Those on which Lightning calls `set_epoch`."""
-    found = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    return [sampler for sampler in found if hasattr(sampler, "set_epoch")]
+    found = (getattr(owner, "sampler", None) for owner in (loader, loader.batch_sampler))
+    return [sampler for sampler in found if sampler is not None and hasattr(sampler, "set_epoch")]

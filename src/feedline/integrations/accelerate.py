@@ -156,8 +156,8 @@ class PreparedLoader(DataLoader[T]):
             self.end_of_dataloader = not following
             yield batch
 
-    def _read_ahead(self, batches: LoaderIterator) -> Iterator[T]:
-        """The state stays one batch behind, until the end has been seen."""
+    def _read_ahead(self, batches: LoaderIterator) -> Iterator[list[T]]:
+        """Each batch in a list of one, and then an empty list. Until that, the state stays one batch behind."""
         for number in itertools.count():
             before = bookmark(self, batches._pass, at_once=True)
             taken = list(itertools.islice(batches, 1))
@@ -203,7 +203,7 @@ class PreparedLoader(DataLoader[T]):
         return state
 
     def save(self, folder: str | Path, name: str, state: State | None = None) -> None:
-        """Write the state into the folder. Each process has its own file, also where several have one share of the data."""
+        """Write the state into the folder. Each process has its own file, even where several share their data."""
         process, processes = rank_and_world_size()
         # While another loader's loop runs, a pass that was left, such as a short evaluation, is not to go on.
         running = [loader for loader in self.gradient_state.dataloader_references if loader is not None]
