@@ -501,3 +501,18 @@ def test_workers_inherit_the_kernels(tmp_path, loader):
         print(bool(sys.modules["feedline.kernels.gather"].find_rows.signatures))
     """
     assert run_script(tmp_path, code) == "True\n"
+
+
+def test_the_workers_of_map_do_not_wait_for_kernels(tmp_path):
+    code = """
+        import sys, feedline
+        feedline.datasets.Dataset.from_dict({"n": [1, 2]}).map(dict, num_proc=2)
+        print("feedline.kernels.gather" in sys.modules)
+    """
+    assert run_script(tmp_path, code) == "False\n"
+
+
+def test_torchs_loader_gets_a_plain_list_of_plain_rows():
+    rows = Dataset.from_dict({"n": [1, 2, 3]}).with_format("torch").__getitems__([2, 0])
+    assert [type(rows), *map(type, rows)] == [list, dict, dict]
+    assert_same(rows, [{"n": torch.tensor(3)}, {"n": torch.tensor(1)}])

@@ -7,9 +7,11 @@ import enum
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+
+from feedline.cli.report import Report
 
 # Each command imports its own module, so that --help need not wait for Arrow and torch.
 app = typer.Typer(
@@ -41,7 +43,7 @@ def _one_line_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _print(report: Any, as_json: bool) -> None:
+def _print(report: Report, as_json: bool) -> None:
     if as_json:
         typer.echo(json.dumps(report.facts, indent=2, default=str, allow_nan=False))
         return

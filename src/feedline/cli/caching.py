@@ -7,15 +7,23 @@ import json
 import shutil
 import time
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from feedline.cli.report import Report
 from feedline.storage import cache, scratch
 
 
-def _entries() -> list[dict[str, Any]]:
+class _Entry(TypedDict):
+    path: str
+    bytes: int
+    last_used: float
+    columns: list[str]
+    abandoned: NotRequired[bool]
+
+
+def _entries() -> list[_Entry]:
     """The most recently used first. Whatever else is in the folder is not ours."""
-    entries = []
+    entries: list[_Entry] = []
     for note in cache.cache_folder().glob(f"{'[0-9a-f]' * 32}/{cache.ENTRY}"):
         size = sum(file.stat().st_size for file in note.parent.iterdir())
         columns = list(json.loads(note.read_text())["features"])
@@ -23,9 +31,9 @@ def _entries() -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: -entry["last_used"])
 
 
-def _abandoned() -> list[dict[str, Any]]:
+def _abandoned() -> list[_Entry]:
     """The temporary files of processes that are no longer there."""
-    entries = []
+    entries: list[_Entry] = []
     for folder in scratch.unused_folders(cache.cache_folder()):
         statuses = [file.stat() for file in folder.rglob("*") if file.is_file()]
         size, used = sum(status.st_size for status in statuses), max(s.st_mtime for s in [folder.stat(), *statuses])
@@ -33,12 +41,12 @@ def _abandoned() -> list[dict[str, Any]]:
     return entries
 
 
-def _total(entries: list[dict[str, Any]]) -> str:
+def _total(entries: list[_Entry]) -> str:
     size = sum(entry["bytes"] for entry in entries)
     return f"{len(entries):,} entries of {size / 1e6:,.1f} MB in {cache.cache_folder()}"
 
 
-def _line(entry: dict[str, Any]) -> str:
+def _line(entry: _Entry) -> str:
     content = "(temporary files of a job that has ended)" if "abandoned" in entry else ", ".join(entry["columns"])
     used = datetime.datetime.fromtimestamp(entry["last_used"])
     return (
@@ -54,7 +62,7 @@ def listed() -> Report:
 
 
 def prune(days: float) -> Report:
-    def is_old(entry: dict[str, Any]) -> bool:
+    def is_old(entry: _Entry) -> bool:
         return time.time() - entry["last_used"] >= days * 24 * 3600
 
     old = list(filter(is_old, _entries()))

@@ -6,7 +6,6 @@ import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from pyarrow import compute as pc
@@ -20,12 +19,12 @@ from feedline.datasets import Dataset
 from feedline.datasets._progress import progress_bar
 from feedline.datasets.features import is_media
 
-Place = dict[str, Any]
+Place = dict[str, str | int | None]
 _ROWS = 32  # For one job of decoding.
 _SHOWN = 20  # The most that a list for people has.
 
 
-def _feed(state: Any, value: Any) -> None:
+def _feed(state: hashlib.blake2b, value: object) -> None:
     """Decoded values count, so a copy with other metadata is still a copy."""
     if isinstance(value, list | dict):
         for inner in value if isinstance(value, list) else [v for key, v in value.items() if key != "path"]:
@@ -66,7 +65,7 @@ def _place(splits: dict[str, Dataset], split: str, row: int) -> Place:
 
 
 def _named(place: Place) -> str:
-    return place["path"] or f"{place['split']} row {place['row']}"
+    return str(place["path"] or f"{place['split']} row {place['row']}")
 
 
 def _balance(dataset: Dataset, column: str) -> dict[str, int]:

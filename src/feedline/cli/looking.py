@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from feedline.cli.report import Report
-from feedline.cli.sources import columns_of, label_columns, main_split, open_splits
+from feedline.cli.sources import columns_of, label_columns, open_splits, open_stream
 from feedline.core.html import shortened
 from feedline.core.stream import Context, Reader
-from feedline.datasets import Image
+from feedline.datasets import Features, Image
 from feedline.datasets._formats.formatting import Format
 from feedline.datasets._io import disk
 from feedline.datasets._io.locating import locate
@@ -23,7 +23,7 @@ from feedline.streams.shards import ROWS, CountedShards
 from feedline.streams.source import Source
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """As JSON can hold it. Bytes are only counted."""
     if isinstance(value, Mapping):
         return {str(key): _plain(inner) for key, inner in value.items()}
@@ -69,10 +69,11 @@ def info(source: str, split: str | None, config: str | None, rows: int) -> Repor
 def show(source: str, split: str | None, config: str | None, count: int, output: Path) -> Report:
     from feedline.vision import show as draw
 
-    stream = main_split(open_splits(source, split, config, streaming=True))
-    images, labels = columns_of(stream.features, Image)[:1], label_columns(stream.features)[:1]
+    stream = open_stream(source, split, config)
+    features = stream.features or Features()
+    images, labels = columns_of(features, Image)[:1], label_columns(features)[:1]
     if not images:
-        raise ValueError(f"There is no column of images. The columns are {list(stream.features)}.")
+        raise ValueError(f"There is no column of images. The columns are {list(features)}.")
     chosen = stream.select_columns(images + labels).decode().shuffle(0, buffer_size=count).take(count)
     rows = [row for row in chosen if row[images[0]] is not None]
     if not rows:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 
 class Report(NamedTuple):
-    facts: dict[str, Any]  # For --json.
+    facts: Mapping[str, object]  # For --json.
     lines: list[str]  # For people.

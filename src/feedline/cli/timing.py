@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch.utils.data as stock
@@ -16,25 +17,30 @@ from feedline.cli.sources import columns_of, label_columns, main_split, open_spl
 from feedline.core.host import cores_here
 from feedline.data import DataLoader
 from feedline.datasets import Dataset, Image
+from feedline.datasets._types import Example
 
 _NEARLY = 0.95  # The fewest workers that reach this share of the best rate are suggested.
 
 
-class _OneByOne(stock.Dataset[Any]):
+class _OneByOne(stock.Dataset[Example]):
     """The data as a hand-written dataset gives it."""
 
-    def __init__(self, rows: Dataset, column: str | None = None, transform: Any = None) -> None:
+    def __init__(
+        self, rows: Dataset, column: str | None = None, transform: Callable[..., object] | None = None
+    ) -> None:
         self.rows, self.column, self.transform = rows, column, transform
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         row = self.rows[index]
-        return row if self.column is None else row | {self.column: self.transform(row[self.column].convert("RGB"))}
+        if self.column is None or self.transform is None:
+            return row
+        return row | {self.column: self.transform(row[self.column].convert("RGB"))}
 
 
-def _augmentation(transforms: Any, size: int) -> Any:
+def _augmentation(transforms: ModuleType, size: int) -> Callable[..., object]:
     steps = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.ToTensor()
     return transforms.Compose([*steps, transforms.Normalize([0.5], [0.5])])
 
@@ -43,7 +49,7 @@ class _Contest(NamedTuple):
     work: str  # What is done, in words.
     ours: Dataset
     theirs: _OneByOne
-    collate_fn: Any = None
+    collate_fn: Callable[[list[Example]], object] | None = None
 
 
 def _contest(dataset: Dataset, batch_size: int, size: int) -> _Contest:

@@ -1,13 +1,11 @@
-"""What this process has to work with: its memory, its place among the ranks, and who calls it."""
+"""What this process has to work with: its memory, its cores, and its place among the ranks."""
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -36,16 +34,6 @@ def rank_and_world_size() -> tuple[int, int]:
     if _in_process_group():
         return joined_ranks()
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-
-
-def callers(*modules: str) -> list[Any]:
-    """The `self` of each call on the stack, or None, that is in a module whose name starts with one of these."""
-    found, frame = [], inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(modules):
-            found.append(frame.f_locals.get("self"))
-        frame = frame.f_back
-    return found
 
 
 def refuse_second_split(what: str) -> None:

@@ -6,13 +6,12 @@ import contextlib
 import copy
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, SupportsIndex, TypedDict, overload
 
 import pyarrow as pa
 
 from feedline.core import html
-from feedline.core.deferred import Deferred
 from feedline.core.errors import checked_count
 from feedline.core.indexed import Indexed, Planning, behaves_as
 from feedline.core.names import Names
@@ -24,14 +23,14 @@ from feedline.datasets._formats.media import data_key
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._table import selection
 from feedline.datasets._table.table import OnDisk, Table
-from feedline.datasets.features import ClassLabel, Features, Value
+from feedline.datasets._types import Columnar, Example, Transform
+from feedline.datasets.features import ClassLabel, Feature, Features, Value
 from feedline.datasets.info import DatasetInfo
 
-lazy_rows = Deferred("feedline.datasets._formats.lazy_rows")  # It extends torch's collation.
 _ITERATED_BYTES = 1 << 20
 
 
-def _copied(feature: Any) -> Any:
+def _copied(feature: Feature) -> Feature:
     """Class names may be many, and this is called in loops, so they are not copied one by one."""
     if not isinstance(feature, ClassLabel):
         return copy.deepcopy(feature)
@@ -45,6 +44,15 @@ def _planned(table: Table, format: Format, planning: Planning) -> TableSource:
     if functions := source.by_column:
         planning.watch(lambda: functions == format.options["transform"])
     return source
+
+
+class FormatDict(TypedDict):
+    """What `Dataset.format` gives."""
+
+    type: str | None
+    format_kwargs: dict[str, Any]
+    columns: list[str]
+    output_all_columns: bool
 
 
 class DatasetBase:
@@ -67,10 +75,10 @@ class DatasetBase:
         dataset.info = dataclasses.replace(self.info, features=Features(table.features))
         return dataset
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_last_source"}
 
-    def __fingerprint__(self) -> Any:
+    def __fingerprint__(self) -> object:
         """What the cache of `map` knows a dataset by, when a function uses one."""
         return self.__getstate__() | {"_table": data_key(self._table), "info": vars(self.info)}
 
@@ -78,24 +86,28 @@ class DatasetBase:
 
     @property
     def features(self) -> Features:
-        """A copy, as in `datasets`, so that it can be edited and given to `cast`."""
+        """The feature of each column. It is a copy, so it can be edited and given to `cast`."""
         features = (self.info.features or Features()).items()
         return Features({name: kind if type(kind) is Value else _copied(kind) for name, kind in features})
 
     @property
     def column_names(self) -> list[str]:
+        """The names of the columns, in order."""
         return list(self._table.views)
 
     @property
     def num_rows(self) -> int:
+        """The same as `len(dataset)`."""
         return len(self._table)
 
     @property
     def num_columns(self) -> int:
+        """How many columns there are."""
         return len(self._table.views)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
         return self.num_rows, self.num_columns
 
     @property
@@ -105,6 +117,7 @@ class DatasetBase:
 
     @property
     def cache_files(self) -> list[dict[str, str]]:
+        """The files that hold the rows, each as `{"filename": path}`. A dataset in memory has none."""
         holders = (holder for view in self._table.views.values() for holder, _ in view.store.parts)
         return [{"filename": path} for path in dict.fromkeys(h.path for h in holders if isinstance(h, OnDisk))]
 
@@ -118,7 +131,7 @@ class DatasetBase:
         plain = TableSource(self._table, Format())
         labels = {name: feature.names for name, feature in self.features.items() if isinstance(feature, ClassLabel)}
 
-        def row(index: int) -> dict[str, Any]:
+        def row(index: int) -> Example:
             cells = plain.row(index)
             return cells | {
                 n: f"{cells[n]} ({names[cells[n]]})" for n, names in labels.items() if cells[n] in range(len(names))
@@ -140,9 +153,19 @@ class DatasetBase:
         self._last_source = _planned(self._table, self._format, planning), planning
         return self._last_source[0]
 
-    def __getitem__(self, key: Any) -> Any:
-        """A number gives a row, a slice or list a batch of columns, and a name a column."""
-        if type(key) is int or (hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0):
+    @overload
+    def __getitem__(self, key: str) -> Column[Any]: ...
+    @overload
+    def __getitem__(self, key: SupportsIndex | slice | Iterable[int]) -> Example: ...
+    def __getitem__(self, key: str | SupportsIndex | slice | Iterable[int]) -> object:
+        """A number gives a row, a slice or a list gives a batch of columns, and a name gives a column.
+
+        Under the pandas and Arrow formats, rows and batches are tables of that library.
+
+        >>> dataset[0], dataset[:2]["text"]
+        ({'text': 'a', 'label': 0}, ['a', 'b'])
+        """
+        if type(key) is int or selection.is_one_row(key):
             index, length = operator.index(key), self._table.length
             if not -length <= index < length:
                 raise IndexError(f"Index {index} is out of range for a dataset of {length} rows.")
@@ -156,21 +179,25 @@ class DatasetBase:
             return source.batch(range(len(self)))[key]
         return Column(source, (key,))
 
-    def __getitems__(self, keys: Sequence[int]) -> list[Any]:
+    def __getitems__(self, keys: Sequence[int]) -> list[Example]:
+        """The rows of one batch, for torch's loader. Each column is read and converted once for them all."""
         if type(self).__getitem__ is not DatasetBase.__getitem__ or self._format.gives_frames:
             return [self[key] for key in keys]
-        batch = self._source.read(selection.rows_of(keys, len(self)))
-        return lazy_rows.LazyRows(batch, len(keys)) if self._format.type == "torch" and len(keys) > 1 else batch.rows()
+        return self._source.read(selection.rows_of(keys, len(self))).rows()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Example]:
         source = self._source
         if source.has_media or self._format.type in ("arrow", "pandas", "custom"):
             return map(source.row, range(len(self)))
         spans = self._table.spans(min(max(_ITERATED_BYTES // max(self._table.row_bytes, 1), 1), 1000))
         return (row for rows in spans for row in source.read(rows).rows())
 
-    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        """Batches of consecutive rows."""
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Columnar]:
+        """Go through the rows in batches.
+
+        >>> [batch["text"] for batch in dataset.iter(3)]
+        [['a', 'b', 'c'], ['d']]
+        """
         batch_size = checked_count("batch_size", batch_size)
         end = len(self) - len(self) % batch_size * drop_last_batch
         step = batch_size * max(min(_ITERATED_BYTES // max(self._table.row_bytes, 1), 4096) // batch_size, 1)
@@ -183,12 +210,18 @@ class DatasetBase:
         return _planned(self._table, format, planning) if plannable else None
 
     def unique(self, column: str) -> list[Any]:
+        """The different values of a column, in the order in which they first appear.
+
+        >>> dataset.unique("label")
+        [0, 1]
+        """
         return column_verbs.unique(self._table, column).to_pylist()
 
     # Formats
 
     @property
-    def format(self) -> dict[str, Any]:
+    def format(self) -> FormatDict:
+        """The arguments of the last call of `set_format`."""
         format = self._format
         columns = self.column_names if format.columns is None else list(format.columns)
         return {
@@ -203,12 +236,16 @@ class DatasetBase:
         type: str | None = None,
         columns: Names | None = None,
         output_all_columns: bool = False,
-        **format_kwargs: Any,
+        **format_kwargs: object,
     ) -> None:
         """Choose how rows come out: "torch", "numpy", "jax", "pandas", "arrow", or None for Python objects.
 
         Integers become int64 and floats float32, unless `keep_dtypes=True` or a `dtype=` says otherwise. Images are
         channels first in torch, unless `layout="HWC"`. `device=` is for torch and JAX.
+
+        >>> dataset.set_format("torch", columns="label")
+        >>> dataset[1]
+        {'label': tensor(1)}
         """
         format = Format.checked(type, columns, output_all_columns, format_kwargs)
         transform = format_kwargs.get("transform")
@@ -223,11 +260,20 @@ class DatasetBase:
         output_all_columns: bool = False,
         **format_kwargs: Any,
     ) -> Self:
+        """As `set_format`, but it returns a new dataset and leaves this one as it is.
+
+        >>> dataset.with_format("numpy")[:]["label"]
+        array([0, 1, 0, 1])
+        """
         dataset = self._with(self._table)
         dataset.set_format(type, columns, output_all_columns, **format_kwargs)
         return dataset
 
     def reset_format(self) -> None:
+        """Give Python objects again, with all the columns and no transform.
+
+        >>> dataset.reset_format()
+        """
         self.set_format()
 
     @contextlib.contextmanager
@@ -236,8 +282,14 @@ class DatasetBase:
         type: str | None = None,
         columns: Names | None = None,
         output_all_columns: bool = False,
-        **format_kwargs: Any,
+        **format_kwargs: object,
     ) -> Iterator[None]:
+        """As `set_format`, but only until the block ends.
+
+        >>> with dataset.formatted_as("numpy"):
+        ...     dataset[:]["label"]
+        array([0, 1, 0, 1])
+        """
         before = self._format
         self.set_format(type, columns, output_all_columns, **format_kwargs)
         try:
@@ -245,19 +297,32 @@ class DatasetBase:
         finally:
             self.set_format(before.type, before.columns, before.output_all_columns, **before.options)
 
-    def set_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> None:
+    def set_transform(
+        self, transform: Transform | None, columns: Names | None = None, output_all_columns: bool = False
+    ) -> None:
         """Apply a function to each batch of columns as it is read, in place of a format.
 
         A dict gives a function for the cells of each column that it names, and the others come as tensors. Transforms
         of an image column are then fused: `dataset.with_transform({"image": Compose([...])})`. A function of your own
         gets the image as it is stored.
+
+        >>> dataset.set_transform(lambda batch: {"length": [len(text) for text in batch["text"]]})
+        >>> dataset[0]
+        {'length': 1}
         """
         if transform is None:
             self.set_format(None, columns, output_all_columns)
         else:
             self.set_format("custom", columns, output_all_columns, transform=transform)
 
-    def with_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> Self:
+    def with_transform(
+        self, transform: Transform | None, columns: Names | None = None, output_all_columns: bool = False
+    ) -> Self:
+        """As `set_transform`, but it returns a new dataset and leaves this one as it is.
+
+        >>> dataset.with_transform({"text": str.upper})[0]
+        {'text': 'A', 'label': tensor(0)}
+        """
         dataset = self._with(self._table)
         dataset.set_transform(transform, columns, output_all_columns)
         return dataset

@@ -6,10 +6,11 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from feedline import datasets
 from feedline.datasets._build.columns import cast_table
+from feedline.datasets._build.writer import Caching
 from feedline.datasets._combining import concatenate_datasets
 from feedline.datasets._io import disk
 from feedline.datasets._io.locating import Files, Located, locate
@@ -20,10 +21,11 @@ from feedline.datasets._stream.file_shards import file_shards
 from feedline.datasets._stream.table_shards import TableShards
 from feedline.datasets._table.selection import rows_of
 from feedline.datasets._table.table import Table
+from feedline.datasets._types import DataFiles, Path
 from feedline.datasets.dataset import Dataset, DatasetDict
 from feedline.datasets.features import ClassLabel, Features
 from feedline.datasets.info import DatasetInfo
-from feedline.storage.remote import redact
+from feedline.storage.remote import StorageOptions, Token, redact
 from feedline.streams.shards import Shards
 from feedline.streams.source import Source
 
@@ -39,10 +41,12 @@ class Found:
     files: Files
     options: dict[str, Any]
     features: Features | None
-    caching: dict[str, Any]
+    caching: Caching
 
     @classmethod
-    def of(cls, located: Located, options: dict[str, Any], features: Features | None, **caching: Any) -> Found:
+    def of(
+        cls, located: Located, options: dict[str, object], features: Features | None, **caching: Unpack[Caching]
+    ) -> Found:
         if features is None and not options and located.builder not in EXTENSIONS:  # Options may change the columns.
             features = located.features
         return cls(located.builder, located.files, {**located.options, **options}, features, caching)
@@ -67,11 +71,29 @@ class Found:
         return TableShards(table, max(min(len(table), _MOST_SHARDS), 1), distant)
 
 
+@overload
 def load_dataset(
-    path: str | os.PathLike[str],
+    path: Path, name: str | None = ..., *, split: None = ..., streaming: Literal[False] = ..., **options: Any
+) -> DatasetDict: ...
+@overload
+def load_dataset(
+    path: Path, name: str | None = ..., *, split: str, streaming: Literal[False] = ..., **options: Any
+) -> Dataset: ...
+@overload
+def load_dataset(
+    path: Path, name: str | None = ..., *, split: None = ..., streaming: Literal[True], **options: Any
+) -> datasets.IterableDatasetDict: ...
+@overload
+def load_dataset(
+    path: Path, name: str | None = ..., *, split: str, streaming: Literal[True], **options: Any
+) -> datasets.IterableDataset: ...
+@overload
+def load_dataset(path: Path, *args: Any, **options: Any) -> Any: ...
+def load_dataset(
+    path: Path,
     name: str | None = None,
     data_dir: str | None = None,
-    data_files: Any = None,
+    data_files: DataFiles | None = None,
     split: str | Sequence[str] | None = None,
     cache_dir: str | None = None,
     features: Features | None = None,
@@ -79,12 +101,12 @@ def load_dataset(
     download_mode: str | None = None,
     keep_in_memory: bool | None = None,
     revision: str | None = None,
-    token: str | bool | None = None,
+    token: Token = None,
     streaming: bool = False,
     num_proc: int | None = None,
-    storage_options: dict[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     trust_remote_code: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """Load data files. Returns a dict of splits, or one dataset if `split` names one.
 
@@ -132,11 +154,14 @@ def load_dataset(
 
 
 def load_from_disk(
-    dataset_path: str | os.PathLike[str],
+    dataset_path: Path,
     keep_in_memory: bool | None = None,
-    storage_options: dict[str, Any] | None = None,
-) -> Any:
-    """Open what `save_to_disk` has written, ours or that of `datasets`. Local files are mapped, not read."""
+    storage_options: StorageOptions | None = None,
+) -> Dataset | DatasetDict:
+    """Open what `save_to_disk` has written, ours or that of `datasets`. Local files are mapped, not read.
+
+    >>> load_from_disk("folder")  # doctest: +SKIP
+    """
     saved = disk.load(dataset_path, bool(keep_in_memory), storage_options)
     if isinstance(saved, disk.Saved):
         return Dataset.from_saved(saved)

@@ -11,12 +11,14 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias, overload
 
 import pyarrow as pa
 
+from feedline.core.deferred import is_instance
 from feedline.storage.types import is_list, plain
 
+Description = dict[str, Any]  # A feature as JSON. Its keys depend on its `_type`.
 MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _NAMES = {
     "halffloat": "float16",
@@ -43,7 +45,7 @@ def _arrow_type(dtype: str) -> pa.DataType:
 class Value:
     """A single value of an Arrow type, given by name or as the type itself."""
 
-    dtype: Any
+    dtype: str | pa.DataType
     id: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -51,7 +53,7 @@ class Value:
         name = str(self.pa_type)
         self.dtype = _NAMES.get(name, name)
 
-    def __deepcopy__(self, memo: Any) -> Value:
+    def __deepcopy__(self, memo: object) -> Value:
         return dataclasses.replace(self, dtype=self.pa_type)
 
     def __repr__(self) -> str:
@@ -60,7 +62,11 @@ class Value:
 
 @dataclass(init=False)
 class ClassLabel:
-    """A class, stored as its number. -1 stands for no label."""
+    """A class, stored as its number. -1 stands for no label.
+
+    >>> ClassLabel(names=["no", "yes"]).str2int("yes")
+    1
+    """
 
     names: list[str]
     pa_type: ClassVar[pa.DataType] = pa.int64()
@@ -69,7 +75,7 @@ class ClassLabel:
     def __init__(
         self,
         num_classes: int | None = None,
-        names: Iterable[Any] | None = None,
+        names: Iterable[object] | None = None,
         names_file: str | None = None,
         id: str | None = None,
     ) -> None:
@@ -83,7 +89,12 @@ class ClassLabel:
         if len(self._numbers) < self.num_classes or num_classes not in (None, self.num_classes):
             raise ValueError(f"ClassLabel needs {num_classes or 'all'} different names, not {self.names}.")
 
-    def str2int(self, values: Any) -> Any:
+    @overload
+    def str2int(self, values: str) -> int: ...  # type: ignore[overload-overlap]
+    @overload
+    def str2int(self, values: Iterable[str]) -> list[int]: ...
+    def str2int(self, values: str | Iterable[str]) -> int | list[int]:
+        """The number of a class, or a list of them for several names."""
         if not isinstance(values, str):
             return [self.str2int(str(value)) for value in values]
         number = self._numbers.get(values, self._numbers.get(values.strip()))
@@ -91,7 +102,12 @@ class ClassLabel:
             raise ValueError(f"{values!r} is not one of the classes {self.names[:20]}")
         return int(values) if number is None else number
 
-    def int2str(self, values: Any) -> Any:
+    @overload
+    def int2str(self, values: int) -> str: ...
+    @overload
+    def int2str(self, values: Iterable[int]) -> list[str]: ...
+    def int2str(self, values: Any) -> str | list[str]:
+        """The name of a class, or a list of them for several numbers."""
         if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
             return [self.int2str(value) for value in values]
         if not 0 <= values < self.num_classes:
@@ -103,7 +119,7 @@ class ClassLabel:
 class List:
     """A list of `feature`, of any length or of a fixed one."""
 
-    feature: Any
+    feature: Feature
     length: int = -1
     id: str | None = field(default=None, compare=False)
 
@@ -119,16 +135,16 @@ class LargeList(List):
 
 
 class _SequenceType(type):
-    def __call__(cls, feature: Any, length: int = -1, id: str | None = None) -> Any:
+    def __call__(cls, feature: Feature, length: int = -1, id: str | None = None) -> Feature:
         if isinstance(feature, Mapping):
             return {name: List(inner, length) for name, inner in feature.items()}
         return List(feature, length, id)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, List)
 
 
-class Sequence(metaclass=_SequenceType):
+class Sequence(List, metaclass=_SequenceType):
     """The older name of `List`. Given a dict, it makes a dict of lists."""
 
 
@@ -148,22 +164,26 @@ class ArrayND:
             )
 
     def as_lists(self) -> List:
-        feature: Any = Value(self.dtype)
-        for _ in self.shape:
+        feature = List(Value(self.dtype))
+        for _ in self.shape[1:]:
             feature = List(feature)
         return feature
 
 
-class Array2D(ArrayND): ...
+class Array2D(ArrayND):
+    """An array of two dimensions, such as `Array2D((4, 4), "float32")`."""
 
 
-class Array3D(ArrayND): ...
+class Array3D(ArrayND):
+    """An array of three dimensions, such as `Array3D((4, 4, 4), "float32")`."""
 
 
-class Array4D(ArrayND): ...
+class Array4D(ArrayND):
+    """An array of four dimensions, such as `Array4D((4, 4, 4, 4), "float32")`."""
 
 
-class Array5D(ArrayND): ...
+class Array5D(ArrayND):
+    """An array of five dimensions, such as `Array5D((4, 4, 4, 4, 4), "float32")`."""
 
 
 @dataclass
@@ -197,8 +217,8 @@ class Opaque:
     It is read as it is stored, and saved as it came.
     """
 
-    description: dict[str, Any]
-    stored: Any
+    description: Description
+    stored: Feature
 
 
 @dataclass(frozen=True)
@@ -206,22 +226,30 @@ class Objects:
     """In a stream: whatever user code has made, kept as it is."""
 
 
-def _normalised(feature: Any) -> Any:
+# A mapping is a struct, with a feature for each field.
+Feature: TypeAlias = Value | ClassLabel | List | ArrayND | Image | Audio | Opaque | Objects | Mapping[str, "Feature"]
+
+
+def _normalised(feature: object) -> Feature:
+    """Our feature for any way of writing one, which includes `[feature]` and the classes of `datasets`."""
     if type(feature) is Value:  # Of hundreds of columns, most are.
         return feature
     if isinstance(feature, Mapping):
         return {name: _normalised(inner) for name, inner in feature.items()}
     if isinstance(feature, list | tuple) and len(feature) == 1:
         return List(feature[0])
-    if type(feature).__module__.startswith("datasets."):
+    if is_instance(feature, "datasets.features", type(feature).__name__):
         return from_json(sys.modules["datasets"].Features({"it": feature}).to_dict()["it"])
     if not isinstance(feature, Value | ClassLabel | List | ArrayND | Image | Audio | Opaque):
         raise TypeError(f"{feature!r} is not a feature. For a plain type, write Value('int64').")
     return feature
 
 
-def storage_type(feature: Any, marked: bool = False) -> pa.DataType:
-    """With `marked`, arrays carry the field metadata by which `datasets` knows them."""
+def storage_type(feature: Feature, marked: bool = False) -> pa.DataType:
+    """The Arrow type that holds a feature.
+
+    With `marked`, arrays carry the field metadata by which `datasets` knows them.
+    """
     if type(feature) is Value:
         return feature.pa_type
     if isinstance(feature, Mapping):
@@ -231,10 +259,11 @@ def storage_type(feature: Any, marked: bool = False) -> pa.DataType:
         return pa.large_list(item) if isinstance(feature, LargeList) else pa.list_(item, feature.length)
     if isinstance(feature, ArrayND | Opaque):
         return storage_type(feature.as_lists() if isinstance(feature, ArrayND) else feature.stored)
+    assert not isinstance(feature, Objects), "Python objects have no Arrow type."
     return MEDIA if isinstance(feature, Image | Audio) else feature.pa_type
 
 
-def _field(name: str, feature: Any, marked: bool) -> pa.Field:
+def _field(name: str, feature: Feature, marked: bool) -> pa.Field:
     metadata = None
     if marked and isinstance(feature, ArrayND):  # Registering the extension would collide with `import datasets`.
         extension = f"datasets.features.features.{type(feature).__name__}ExtensionType"
@@ -245,7 +274,7 @@ def _field(name: str, feature: Any, marked: bool) -> pa.Field:
     return pa.field(name, storage_type(feature, marked), metadata=metadata)
 
 
-def from_type(kind: pa.DataType, known: Any = None) -> Any:
+def from_type(kind: pa.DataType, known: Feature | None = None) -> Feature:
     """The feature for a plain Arrow type. Any part of `known` that is stored as that type is kept."""
     if known is not None and not isinstance(known, Opaque) and storage_type(known) == kind:
         return known
@@ -261,7 +290,7 @@ def from_type(kind: pa.DataType, known: Any = None) -> Any:
     return Value(kind)
 
 
-def to_json(feature: Any) -> Any:
+def to_json(feature: Feature) -> Description:
     if type(feature) is Value:
         return {"dtype": feature.dtype, "_type": "Value"}
     if isinstance(feature, Mapping):
@@ -282,14 +311,14 @@ _CLASSES = {
 }
 
 
-def from_json(description: Any) -> Any:
+def from_json(description: Mapping[str, Any] | list[Description]) -> Feature:
     if isinstance(description, list):
         return List(from_json(description[0]))
     if not isinstance(description.get("_type"), str):
         return {name: from_json(inner) for name, inner in description.items()}
     kind = _CLASSES.get(description["_type"])
     if kind is None:
-        return Opaque(description, Value("null"))
+        return Opaque(dict(description), Value("null"))
     names = ("feature", "length") if kind is Sequence else [f.name for f in dataclasses.fields(kind)]
     settings = {
         name: from_json(value) if name == "feature" else value for name, value in description.items() if name in names
@@ -300,19 +329,19 @@ def from_json(description: Any) -> Any:
         return Value("null")
 
 
-def contains(feature: Any, kinds: Any) -> bool:
+def contains(feature: Feature, kinds: type | tuple[type, ...]) -> bool:
     if isinstance(feature, Mapping):
         return any(contains(inner, kinds) for inner in feature.values())
     return contains(feature.feature, kinds) if isinstance(feature, List) else isinstance(feature, kinds)
 
 
-def is_media(feature: Any) -> bool:
+def is_media(feature: Feature) -> bool:
     """Whether there is an image or a sound anywhere inside."""
     return type(feature) is not Value and contains(feature, (Image, Audio))
 
 
-def decoding(feature: Any, enable: bool) -> Any:
-    """With `decode` set so in each image and sound."""
+def decoding(feature: Feature, enable: bool) -> Feature:
+    """The same feature, with `decode` set to `enable` in each image and sound."""
     if isinstance(feature, Mapping):
         return {name: decoding(inner, enable) for name, inner in feature.items()}
     if isinstance(feature, List):
@@ -320,16 +349,16 @@ def decoding(feature: Any, enable: bool) -> Any:
     return dataclasses.replace(feature, decode=enable) if isinstance(feature, Image | Audio) else feature
 
 
-class Features(dict[str, Any]):
+class Features(dict[str, Feature]):
     """The feature of each column. A dict of features is a struct.
 
     >>> Features({"tokens": List(Value("int32")), "label": ClassLabel(names=["no", "yes"])})
     """
 
-    def __init__(self, features: Any = (), /, **more: Any) -> None:
-        super().__init__(_normalised(dict(features, **more)))
+    def __init__(self, features: Mapping[str, object] | Iterable[tuple[str, object]] = (), /, **more: object) -> None:
+        super().__init__({name: _normalised(feature) for name, feature in dict(features, **more).items()})
 
-    def __setitem__(self, name: str, feature: Any) -> None:
+    def __setitem__(self, name: str, feature: Feature) -> None:
         super().__setitem__(name, _normalised(feature))
 
     @property
@@ -338,26 +367,29 @@ class Features(dict[str, Any]):
 
     @property
     def arrow_schema(self) -> pa.Schema:
-        """As `datasets` writes it in files."""
+        """The schema that `datasets` writes in files, with the features in its metadata."""
         return pa.schema(
             storage_type(self, marked=True), {"huggingface": json.dumps({"info": {"features": to_json(self)}})}
         )
 
     @classmethod
-    def from_arrow_schema(cls, schema: pa.Schema, known: Mapping[str, Any] | None = None) -> Features:
+    def from_arrow_schema(cls, schema: pa.Schema, known: Mapping[str, Feature] | None = None) -> Features:
+        """The features of these columns. Those that are `known`, or that the schema describes, are kept if they fit."""
         if len(set(schema.names)) < len(schema.names):
             raise ValueError(f"Two columns have the same name: {schema.names}")
         if known is None:
             described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
-            known = from_json(described or {})
+            known = {name: from_json(inner) for name, inner in (described or {}).items()}
         return cls({f.name: from_type(plain(f.type), known.get(f.name)) for f in schema})
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Description:
+        """The features as JSON, in the form that `datasets` saves."""
         return to_json(self)
 
     @classmethod
-    def from_dict(cls, description: Mapping[str, Any]) -> Features:
-        return cls(from_json(description))
+    def from_dict(cls, description: Description) -> Features:
+        """The reverse of `to_dict`."""
+        return cls({name: from_json(inner) for name, inner in description.items()})
 
     def copy(self) -> Features:
         return copy.deepcopy(self)

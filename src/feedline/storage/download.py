@@ -14,7 +14,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from filelock import FileLock
 from tqdm.auto import tqdm
@@ -71,7 +71,7 @@ def _in_turn(urls: Sequence[str]) -> Iterator[str]:
     yield from silent
 
 
-def _open(url: str) -> tuple[Any, int]:
+def _open(url: str) -> tuple[RemoteFile | IO[bytes], int]:
     if is_http(url):  # The servers behind one name may differ in their tags, and the checksum covers a change.
         remote = dataclasses.replace(Remote.ask(url, {}), pinned=True)
         return RemoteFile(remote), remote.size

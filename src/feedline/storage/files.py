@@ -10,7 +10,7 @@ import os
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from isal import igzip, isal_zlib
@@ -22,12 +22,13 @@ IMAGES = frozenset({".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif"})
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _DAMAGE: Any = (OSError, EOFError, UnicodeError, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+Version = tuple[str | int, ...]
 _PROBES = 4
 _SMALL = 256 << 10
 
 
 @functools.lru_cache(maxsize=8)
-def _archive(file: DataFile, version: Any, owner: int) -> zipfile.ZipFile:
+def _archive(file: DataFile, version: Version, owner: int) -> zipfile.ZipFile:
     """Kept open, since listing a large one again for each member would take quadratic time."""
     return zipfile.ZipFile(file.path if file.remote is None else RemoteFile(file.remote, ahead=False))
 
@@ -65,7 +66,7 @@ class DataFile:
         """Whether it is read sooner than a thread would hand it over."""
         return self.remote is None and os.path.getsize(self.path) < _SMALL
 
-    def version(self) -> tuple[Any, ...]:
+    def version(self) -> Version:
         """Changes when the file does. URLs that differ only in their query are different files."""
         if self.remote is not None:
             address = "" if self.remote.pinned else hashlib.sha256(self.remote.url.encode()).hexdigest()
@@ -73,7 +74,7 @@ class DataFile:
         status = os.stat(self.path)
         return str(self), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def content_tag(self, budget: int) -> Any:
+    def content_tag(self, budget: int) -> tuple[int, str]:
         """The same for a copy on another machine. A local file larger than `budget` is sampled."""
         if self.remote is not None:
             return self.remote.size, self.remote.tag
@@ -85,7 +86,7 @@ class DataFile:
         return size, state.hexdigest()
 
     @contextlib.contextmanager
-    def open(self, start: int = 0) -> Iterator[Any]:
+    def open(self, start: int = 0) -> Iterator[IO[bytes]]:
         """The content from byte `start`, as a binary file. Errors in reading it name the file."""
         try:
             with contextlib.ExitStack() as stack:

@@ -12,7 +12,17 @@ from typing import Any
 from feedline.storage import hub
 from feedline.storage.files import DataFile
 from feedline.storage.folders import files_under, is_litter
-from feedline.storage.remote import Remote, file_system, is_http, is_url, redact, retrying, tag_of
+from feedline.storage.remote import (
+    Remote,
+    StorageOptions,
+    Token,
+    file_system,
+    is_http,
+    is_url,
+    redact,
+    retrying,
+    tag_of,
+)
 
 
 def _expand(file: DataFile) -> list[DataFile]:
@@ -44,7 +54,7 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
 class Finder:
     """Looks below `base`, which is a folder or a URL."""
 
-    def __init__(self, base: str = "", options: dict[str, Any] | None = None, token: Any = None) -> None:
+    def __init__(self, base: str = "", options: StorageOptions | None = None, token: Token = None) -> None:
         self.base, self._options, self._token = base, options or {}, token
         self._repositories: dict[tuple[str, str | None], dict[str, DataFile]] = {}
 
@@ -94,7 +104,7 @@ class Finder:
         caches, inner, archive = re.fullmatch(r"((?:\w+::)*)(.*?)(::[\w/.].*)?", url).groups("")  # type: ignore[union-attr]
         single = is_http(inner) or not glob.has_magic(path)
 
-        def listing() -> dict[str, Any]:
+        def listing() -> dict[str, dict[str, Any]]:
             system.invalidate_cache()  # Or files that were written since an earlier load would be missed.
             if single and system.exists(path) and (is_http(inner) or not system.isdir(path)):
                 return {path: system.info(path)}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 from urllib.parse import unquote
 
 from feedline.storage.files import DataFile
-from feedline.storage.remote import Remote
+from feedline.storage.remote import Remote, Token
 
 _URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?/?(.*)")
 
@@ -20,7 +19,7 @@ def parse_url(url: str) -> tuple[str, str | None, str]:
     return match[1], match[2] and unquote(match[2]), match[3]
 
 
-def list_repository(repo_id: str, revision: str | None, token: Any) -> dict[str, DataFile]:
+def list_repository(repo_id: str, revision: str | None, token: Token) -> dict[str, DataFile]:
     """Its files by path. The revision is resolved once, so a push that comes later changes nothing that is read."""
     import huggingface_hub as hub
     from huggingface_hub import errors, utils
@@ -39,7 +38,7 @@ def list_repository(repo_id: str, revision: str | None, token: Any) -> dict[str,
         raise FileNotFoundError(
             f"{repo_id} has no revision {revision!r}. It has {[ref.name for ref in refs.branches + refs.tags]}."
         ) from None
-    options: dict[str, Any] = {"headers": utils.build_hf_headers(token=token)}
+    options = {"headers": utils.build_hf_headers(token=token)}
     files = {}
     for entry in api.list_repo_tree(repo_id, recursive=True, revision=commit, repo_type="dataset"):
         if isinstance(entry, hub.RepoFile):

@@ -6,7 +6,7 @@ import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any, AnyStr
 
 from feedline.core.host import available_memory
 
@@ -22,7 +22,8 @@ def check_size(size: int, what: object, most: int = _LARGEST_WHOLE) -> None:
         raise ValueError(f"{what} has more than {limit >> 20:,} MB, which is the most that is held in memory at once.")
 
 
-def whole(pieces: Iterable[Any], what: object, empty: Any = b"") -> Any:
+def whole(pieces: Iterable[AnyStr], what: object, empty: AnyStr) -> AnyStr:
+    """The pieces joined by `empty`. It raises as soon as they are too large to hold."""
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -31,7 +32,7 @@ def whole(pieces: Iterable[Any], what: object, empty: Any = b"") -> Any:
     return empty.join(held)
 
 
-def read_whole(file: Any, what: object) -> Any:
+def read_whole(file: IO[AnyStr], what: object) -> AnyStr:
     first = file.read(_PIECE)
     if len(first) < _PIECE and isinstance(file, _BUFFERED):  # Only these never stop short of the end.
         return first
@@ -39,7 +40,8 @@ def read_whole(file: Any, what: object) -> Any:
     return whole(itertools.chain([first], iter(functools.partial(file.read, _PIECE), nothing)), what, nothing)
 
 
-def lines(file: Any, name: object) -> Iterator[Any]:
+def lines(file: IO[Any], name: object) -> Iterator[Any]:
+    """The lines of a file. It raises for one that is too long to hold."""
     while line := file.readline(_PIECE):
         if len(line) == _PIECE:
             pieces = [line]

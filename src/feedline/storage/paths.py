@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,7 @@ class PathList:
         index = range(len(self))[index]
         return os.fsdecode(self.names[self.starts[index] : self.starts[index + 1] - 1].tobytes())
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[bytes]:
         """The paths below the root, so that a folder is the same data wherever it is mounted."""
         root = os.fsencode(os.path.join(self.root, ""))
         return [(b"\0" + self.names.tobytes()).replace(b"\0" + root, b"\0")]

@@ -14,12 +14,18 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import requests
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
+StorageOptions = Mapping[str, Any]  # Each file system has options of its own, such as `endpoint_url` or `headers`.
+Token = str | bool | None  # For the Hub. None and True stand for the saved one, and False for none.
 ATTEMPTS = 8  # In a row, with no byte gained.
 FIRST_PAUSE, _LONGEST_PAUSE, _TIMEOUT = 0.25, 20.0, 60
 _PASSING = {408, 425, 429, 500, 502, 503, 504}
@@ -74,7 +80,7 @@ def retrying(attempt: Callable[[], T], url: str, progress: Callable[[], int] = i
         time.sleep(max(min(pause, _LONGEST_PAUSE), min(asked, 300)))
 
 
-def _get(url: str, options: dict[str, Any], start: int, stop: int) -> Any:
+def _get(url: str, options: StorageOptions, start: int, stop: int) -> requests.Response:
     import requests
 
     if getattr(_local, "owner", None) != os.getpid():
@@ -96,15 +102,15 @@ def _get(url: str, options: dict[str, Any], start: int, stop: int) -> Any:
     raise (PermissionError if status in (401, 403) else FileNotFoundError)(f"HTTP {status} {response.reason}")
 
 
-def _body(response: Any) -> Iterator[bytes]:
+def _body(response: requests.Response) -> Iterator[bytes]:
     return response.raw.stream(1 << 16, decode_content=False)
 
 
-def _tag(response: Any) -> str:
+def _tag(response: requests.Response) -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
 
 
-def file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+def file_system(url: str, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
     import fsspec
 
     try:
@@ -118,11 +124,11 @@ class Remote:
     url: str = field(repr=False)
     size: int
     tag: str  # Changes when the file does.
-    options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    options: StorageOptions = field(default_factory=dict, repr=False, compare=False)
     pinned: bool = False  # The URL names one version, whatever tag its server sends.
 
     @classmethod
-    def ask(cls, url: str, options: dict[str, Any]) -> Remote:
+    def ask(cls, url: str, options: StorageOptions) -> Remote:
         """Over HTTP. It asks for a byte, since signed URLs refuse HEAD."""
 
         def attempt() -> Remote:
@@ -136,7 +142,7 @@ class Remote:
         return retrying(attempt, url)
 
 
-def tag_of(info: dict[str, Any], keys: tuple[str, ...] = _HASHES + _TIMES) -> str:
+def tag_of(info: Mapping[str, object], keys: tuple[str, ...] = _HASHES + _TIMES) -> str:
     """From what a file system of fsspec says about a file."""
     return str(next((info[key] for key in keys if info.get(key)), "")).strip('"')
 

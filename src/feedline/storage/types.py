@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,7 +42,7 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def list_like(kind: pa.DataType, item: Any) -> pa.DataType:
+def list_like(kind: pa.DataType, item: pa.DataType | pa.Field) -> pa.DataType:
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(item, kind.list_size)
     return pa.large_list(item) if pa.types.is_large_list(kind) else pa.list_(item)
@@ -111,7 +110,7 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def in_bulk(change: Callable[[pa.Array], Any], columns: Sequence[pa.Array]) -> Iterator[Any]:
+def in_bulk(change: Callable[[pa.Array], pa.Array | None], columns: Sequence[pa.Array]) -> Iterator[pa.Array | None]:
     """`map` over columns of one type and length, for a `change` that goes cell by cell or gives None.
 
     Short columns are joined, since an Arrow call costs as much as a hundred cells do.
@@ -126,7 +125,7 @@ def in_bulk(change: Callable[[pa.Array], Any], columns: Sequence[pa.Array]) -> I
             yield from map(change, group)
 
 
-def first_failure(count: int, attempt: Callable[[int], Any]) -> int:
+def first_failure(count: int, attempt: Callable[[int], object]) -> int:
     """The row at which `attempt(rows)` starts to raise. It does for `count`."""
     good, bad = 0, count
     while bad - good > 1:
@@ -139,7 +138,7 @@ def first_failure(count: int, attempt: Callable[[int], Any]) -> int:
     return good
 
 
-def _array(values: Any) -> Any:
+def _array(values: Sequence[object]) -> pa.Array:
     try:
         array = pa.array(values)
     except OverflowError:
@@ -151,7 +150,7 @@ def _array(values: Any) -> Any:
     return array
 
 
-def array_of(values: Any, where: str, first_row: int = 0) -> Any:
+def array_of(values: Sequence[object], where: str, first_row: int = 0) -> pa.Array:
     """An array of the type that these Python values have. An error names the row that does not fit."""
     try:
         return _array(values)

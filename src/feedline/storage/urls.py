@@ -9,16 +9,19 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
-from feedline.storage.remote import file_system, is_http, is_url, redact
+from feedline.storage.remote import StorageOptions, file_system, is_http, is_url, redact
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 
 @dataclass(frozen=True)
 class UrlPath:
     """A path in one of fsspec's file systems."""
 
-    system: Any
+    system: AbstractFileSystem
     path: str
 
     def __str__(self) -> str:
@@ -59,7 +62,7 @@ class UrlPath:
         with contextlib.suppress(FileNotFoundError):
             self.system.rm_file(self.path)
 
-    def replace(self, target: Any) -> None:
+    def replace(self, target: UrlPath) -> None:
         self.system.cp_file(self.path, target.path)
         self.unlink()
 
@@ -67,7 +70,7 @@ class UrlPath:
 Place = Path | UrlPath
 
 
-def place(path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Place:
+def place(path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> Place:
     text = os.fspath(path)
     if not is_url(text):
         return Path(text).expanduser()
@@ -78,7 +81,7 @@ def place(path: str | os.PathLike[str], storage_options: dict[str, Any] | None =
     return UrlPath(system, inner.rstrip("/"))
 
 
-def writable_place(path: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> Place:
+def writable_place(path: str | os.PathLike[str], storage_options: StorageOptions | None) -> Place:
     if is_http(os.fspath(path)):
         raise ValueError(f"Cannot write to {redact(os.fspath(path))}. Give a folder, or a URL such as s3://bucket/key.")
     return place(path, storage_options)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import compute as pc
 
+from feedline.core.names import Names
 from feedline.datasets._build.writer import Build, is_caching_enabled, materialise
 from feedline.datasets._formats.encoding import Block
-from feedline.datasets.features import Audio, ClassLabel, Features, Image, Value, from_type, storage_type
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.table import BLOCK_BYTES, ColumnData, Table, View, concatenate
+from feedline.datasets.features import Audio, ClassLabel, Feature, Features, Image, Value, from_type, storage_type
 from feedline.storage.types import widen
 
 
@@ -26,7 +26,7 @@ def rename(table: Table, mapping: Mapping[str, str]) -> Table:
     )
 
 
-def without(table: Table, names: Any) -> Table:
+def without(table: Table, names: Names) -> Table:
     removed = table.check(names)
     return table.only([name for name in table.views if name not in removed])
 
@@ -64,7 +64,7 @@ def rewrite(
     return materialise(lambda: Build(blocks()), key, in_memory=in_memory, reuse=reuse is not False)[0]
 
 
-def _holds_the_same(old: Any, new: Any) -> bool:
+def _holds_the_same(old: Feature, new: Feature) -> bool:
     return old == new or (isinstance(new, Value | Image | Audio) and storage_type(old) == storage_type(new))
 
 

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 import pyarrow as pa
 
-from feedline.datasets._build.writer import Build, materialise
+from feedline.datasets._build.writer import Build, Caching, materialise
 from feedline.datasets._formats.copies import copy_of
 from feedline.datasets._formats.encoding import Block, columns_of, encode_columns
-from feedline.datasets.features import Features
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.table import BLOCK_BYTES, Table
+from feedline.datasets._types import Cells
+from feedline.datasets.features import Features
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_ROWS = 1000
 
 
-def _block(columns: Mapping[str, Any], features: Any, origin: str = "the data", first_row: int = 0) -> Block:
+def _block(
+    columns: Mapping[str, Cells], features: Features | None, origin: str = "the data", first_row: int = 0
+) -> Block:
     if features is None:
         return encode_columns(columns, origin=origin, first_row=first_row)
     features = Features(features)
@@ -26,7 +32,7 @@ def _block(columns: Mapping[str, Any], features: Any, origin: str = "the data", 
     return block._replace(table=block.conform(features), features=features)
 
 
-def from_columns(columns: Mapping[str, Any], features: Features | None, before: Features | None = None) -> Table:
+def from_columns(columns: Mapping[str, Cells], features: Features | None, before: Features | None = None) -> Table:
     if before is not None:
         return Table.in_memory(*encode_columns(columns, before=before)[:2])
     if features is not None and columns and (missing := [name for name in features if name not in columns]):
@@ -34,7 +40,7 @@ def from_columns(columns: Mapping[str, Any], features: Features | None, before: 
     return Table.in_memory(*_block(columns, features)[:2])
 
 
-def from_frame(frame: Any, features: Features | None, preserve_index: bool | None) -> Table:
+def from_frame(frame: pd.DataFrame, features: Features | None, preserve_index: bool | None) -> Table:
     """As in `datasets`, an index that is not a plain count becomes a column."""
     columns = {str(name): frame[name] for name in frame.columns}
     if len(columns) < len(frame.columns) or not frame.columns.is_unique:
@@ -48,7 +54,7 @@ def from_frame(frame: Any, features: Features | None, preserve_index: bool | Non
     return from_columns(columns, features)
 
 
-def row_blocks(rows: Iterable[Mapping[str, Any]], features: Features | None, origin: str) -> Iterator[Block]:
+def row_blocks(rows: Iterable[Mapping[str, object]], features: Features | None, origin: str) -> Iterator[Block]:
     """Blocks start small, and grow for as long as that keeps them within BLOCK_BYTES."""
     remaining, done, size = iter(rows), 0, 16
     while part := list(map(copy_of, itertools.islice(remaining, size))):
@@ -59,11 +65,11 @@ def row_blocks(rows: Iterable[Mapping[str, Any]], features: Features | None, ori
 
 
 def from_generator(
-    generator: Callable[..., Iterable[Any]],
-    arguments: dict[str, Any],
+    generator: Callable[..., Iterable[Mapping[str, object]]],
+    arguments: Mapping[str, object],
     features: Features | None,
     fingerprint: str | None,
-    **caching: Any,
+    **caching: Unpack[Caching],
 ) -> Table:
     """What a generator reads is hidden from us, so its rows are cached only under a `fingerprint` of the user's."""
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.core.digest import digest
 from feedline.datasets._formats.encoding import Block, no_columns
-from feedline.datasets.features import Features, from_type, storage_type
 from feedline.datasets._table.table import OnDisk, Table, Temporary
+from feedline.datasets.features import Features, from_type, storage_type
 from feedline.storage import cache
 from feedline.storage.formats.arrow import map_table
 from feedline.storage.scratch import Scratch
@@ -26,7 +26,23 @@ _FORMAT = 1  # Of cache entries. Raise it when the same inputs would give anothe
 _enabled = True
 
 
+class Caching(TypedDict, total=False):
+    """The options of `materialise`, for the functions that pass them on."""
+
+    reuse: bool
+    in_memory: bool | None
+    cache_dir: str | os.PathLike[str] | None
+
+
+class Notes(TypedDict, total=False):
+    """What `map` learns while it runs. It is kept with the cached table, as JSON."""
+
+    dropped: list[str]  # The columns that every call has deleted.
+    wrote: bool  # Whether any call has returned a column.
+
+
 def enable_caching() -> None:
+    """Let `map`, `filter` and `cast` reuse their earlier results, which is the default."""
     global _enabled
     _enabled = True
 
@@ -38,6 +54,7 @@ def disable_caching() -> None:
 
 
 def is_caching_enabled() -> bool:
+    """False after `disable_caching`, until `enable_caching` is called."""
     return _enabled
 
 
@@ -62,7 +79,7 @@ class Build:
     """The blocks of a table. What is learnt while they are made goes into the other fields."""
 
     blocks: Iterable[Block]
-    notes: dict[str, Any] = field(default_factory=dict)  # JSON that is kept with the table.
+    notes: Notes = field(default_factory=Notes)
     repeatable: bool = True
     complete: Callable[[Block, Features], Block] = lambda block, _: block  # Adds columns that other blocks have.
     originals: Features = field(default_factory=Features)  # Those of the columns that it would add.
@@ -137,7 +154,7 @@ def _write(build: Build, folder: Path | None) -> tuple[list[_Segment], Features]
     return final, features
 
 
-def _open(folder: Path, scratch: Scratch | None = None) -> tuple[Table, dict[str, Any]]:
+def _open(folder: Path, scratch: Scratch | None = None) -> tuple[Table, Notes]:
     entry = json.loads((folder / cache.ENTRY).read_text())
     with contextlib.suppress(OSError):  # The cache may be another user's.
         os.utime(folder / cache.ENTRY)
@@ -157,12 +174,12 @@ def _fill(build: Build, scratch: Scratch) -> None:
 
 def materialise(
     make: Callable[[], Build],
-    key: Any,
+    key: Sequence[object] | None,
     *,
     reuse: bool = True,
     in_memory: bool | None = False,
     cache_dir: str | os.PathLike[str] | None = None,
-) -> tuple[Table, dict[str, Any]]:
+) -> tuple[Table, Notes]:
     """The table and its notes. With a `key` of None, the table is made anew and its files go when it does."""
     if in_memory:
         build = make()

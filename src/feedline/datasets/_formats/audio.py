@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import soundfile
 import soxr
+from numpy.typing import ArrayLike
 
-from feedline.core.batch import ArrayBatch, Batch, Record, Rows
+from feedline.core.batch import ArrayBatch, Batch, Form, Record, Rows
 from feedline.core.deferred import torch
 from feedline.datasets._formats.media import contents, describe_cell
 from feedline.datasets.features import Audio
@@ -35,7 +36,7 @@ class Sound(dict[str, Any]):
         return AudioSamples(data, self["sampling_rate"], data.shape[1] / self["sampling_rate"])
 
 
-def encode(array: Any, rate: int) -> bytes:
+def encode(array: ArrayLike, rate: int) -> bytes:
     """A WAV file. `array` is samples, or channels by samples."""
     array, file = np.asarray(array), io.BytesIO()
     pcm = {np.dtype(np.int16): "PCM_16", np.dtype(np.int32): "PCM_32"}.get(array.dtype)
@@ -58,7 +59,7 @@ def _decode(data: bytes, feature: Audio) -> tuple[np.ndarray, int]:
     return np.ascontiguousarray(samples.T if channels > 1 else samples[:, 0]), rate
 
 
-def decode_sounds(array: pa.Array, feature: Audio, form: Any, column: str) -> Batch:
+def decode_sounds(array: pa.Array, feature: Audio, form: Form, column: str) -> Batch:
     sounds = []
     for number, data in enumerate(contents(array)):
         try:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feedline.core.deferred import is_tensor
+from feedline.core.deferred import is_pil_image, is_tensor
 from feedline.core.digest import digest
-from feedline.datasets._formats.encoding import is_pil
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMMUTABLE = {int, float, str, bytes, bool}
 
@@ -32,7 +34,7 @@ def copy_of(value: Any) -> Any:
         return tuple(map(copy_of, value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim == 1:
         return np.fromiter(map(copy_of, value), object, len(value))
-    if isinstance(value, np.ndarray | bytearray) or is_pil(value):
+    if isinstance(value, np.ndarray | bytearray) or is_pil_image(value):
         return value.copy()
     return value.clone() if is_tensor(value) else value
 
@@ -48,7 +50,7 @@ def is_unchanged(value: Any, before: Any) -> bool:
             return False
     if isinstance(value, Mapping) and isinstance(before, Mapping):
         return list(value) == list(before) and all(map(is_unchanged, value.values(), before.values()))
-    if is_pil(value) and is_pil(before):
+    if is_pil_image(value) and is_pil_image(before):
         return _pixels(value) == _pixels(before)
     if type(value) is not type(before):
         return False
@@ -57,5 +59,5 @@ def is_unchanged(value: Any, before: Any) -> bool:
     return digest(value) == digest(before) if isinstance(value, np.ndarray) or is_tensor(value) else value == before
 
 
-def _pixels(image: Any) -> tuple[object, ...]:
+def _pixels(image: Image) -> tuple[object, ...]:
     return image.mode, image.size, image.getpalette(), image.tobytes()

@@ -9,17 +9,22 @@ import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from types import NoneType
-from typing import Any, NamedTuple
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.deferred import is_tensor, torch
+from feedline.core.deferred import is_instance, is_pil_image, is_tensor, torch
 from feedline.datasets._table.casting import cast_column, make_lists
-from feedline.datasets.features import MEDIA, Audio, Features, Image, List, from_type, storage_type
+from feedline.datasets._types import Cells
+from feedline.datasets.features import MEDIA, Audio, Feature, Features, Image, List, from_type, storage_type
 from feedline.storage.types import array_of, map_leaves, one_array, plain
 
+if TYPE_CHECKING:
+    pass
+
+Encoded = tuple[pa.Array | pa.ChunkedArray, Feature]
 _LIST_LIMIT = 2**31 - 1
 _PLAIN = (NoneType, int, float, str, bytes, bool)
 
@@ -33,7 +38,7 @@ class Block(NamedTuple):
     first_row: int = 0
 
     @classmethod
-    def of(cls, table: pa.Table, origin: str = "the data", first_row: int = 0, known: Any = None) -> Block:
+    def of(cls, table: pa.Table, origin: str = "the data", first_row: int = 0, known: Features | None = None) -> Block:
         return cls(table, Features.from_arrow_schema(table.schema, known), origin, first_row)
 
     def conform(self, features: Features, advice: str = "") -> pa.Table:
@@ -57,27 +62,28 @@ def no_columns(rows: int) -> pa.Table:
     return pa.table({"": pa.nulls(rows)}).drop_columns("")
 
 
-def is_pil(value: Any) -> bool:
-    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
-
-
-def _as_numpy(value: Any) -> Any:
+def _as_numpy(value: object) -> Any:
     if is_tensor(value):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value) if type(value).__module__.startswith("jax") else value
+    return np.asarray(value) if is_instance(value, "jax", "Array") else value
 
 
-def _image(value: Any) -> dict[str, Any]:
+def _is_pandas(value: object) -> bool:
+    pd = sys.modules.get("pandas")
+    return pd is not None and isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray)
+
+
+def _image(value: object) -> dict[str, bytes | None]:
     from feedline.datasets._formats.images import pil_image
 
-    image, file = value if is_pil(value) else pil_image(_as_numpy(value)), io.BytesIO()
+    image, file = value if is_pil_image(value) else pil_image(_as_numpy(value)), io.BytesIO()
     # Always without loss. The file that an image was opened from may no longer be what it holds.
     options = {"compress_level": 1} if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else None
     image.save(file, "TIFF" if options is None else "PNG", **options or {})
     return {"bytes": file.getvalue(), "path": None}
 
 
-def _media(value: Any, feature: Image | Audio) -> dict[str, Any] | None:
+def _media(value: Any, feature: Image | Audio) -> Mapping[str, object] | None:
     if value is None:
         return None
     if isinstance(value, str | os.PathLike):
@@ -102,19 +108,19 @@ def _nested(array: np.ndarray) -> pa.Array:
     return values
 
 
-def _sample(value: Any) -> Any:
+def _sample(value: Any) -> object:
     """The first thing inside `value` that is not a plain list."""
     while type(value) in (list, tuple):
         value = next((item for item in value if item is not None and (type(item) is not list or item)), None)
     return value
 
 
-def _encode(values: Any, hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _encode(values: Any, hint: Feature | None, where: str, first_row: int) -> Encoded:
     """An array, and its feature. `hint` is the feature that is wanted or that the column had."""
     values = _as_numpy(values)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values, from_type(plain(values.type))
-    if type(values).__module__.startswith("pandas") and values.dtype != object:
+    if _is_pandas(values) and values.dtype != object:
         return _encode(pa.array(values), hint, where, first_row)
     if isinstance(values, np.ndarray) and values.dtype != object and not isinstance(hint, Image | Audio):
         step = max(_LIST_LIMIT // max(values[:1].size, 1), 1)
@@ -123,9 +129,9 @@ def _encode(values: Any, hint: Any, where: str, first_row: int) -> tuple[Any, An
     return _encode_objects(values if type(values) is list else list(values), hint, where, first_row)
 
 
-def _encode_objects(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _encode_objects(values: list[Any], hint: Feature | None, where: str, first_row: int) -> Encoded:
     first = next((value for value in values if value is not None), None)
-    if is_pil(first) or isinstance(hint, Image | Audio):
+    if is_pil_image(first) or isinstance(hint, Image | Audio):
         feature = hint if isinstance(hint, Image | Audio) else Image()
         return pa.array([_media(value, feature) for value in values], MEDIA), feature
     if isinstance(first, Mapping):
@@ -140,7 +146,7 @@ def _encode_objects(values: list[Any], hint: Any, where: str, first_row: int) ->
     return _encode(array_of(values, where, first_row), hint, where, first_row)
 
 
-def _checked_types(values: Sequence[Any], kinds: Any, where: str, first_row: int) -> set[type]:
+def _checked_types(values: Sequence[object], kinds: type | UnionType, where: str, first_row: int) -> set[type]:
     """The types that there are. All but that of None must be among `kinds`."""
     types = set(map(type, values))
     if misfits := {kind for kind in types - {NoneType} if not issubclass(kind, kinds)}:
@@ -149,15 +155,15 @@ def _checked_types(values: Sequence[Any], kinds: Any, where: str, first_row: int
     return types
 
 
-def _nulls(values: list[Any]) -> pa.Array:
+def _nulls(values: Sequence[object]) -> pa.Array:
     return pa.array([value is None for value in values])
 
 
-def _fields(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def _fields(rows: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain.from_iterable(rows))}
 
 
-def _encode_dicts(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _encode_dicts(values: list[Any], hint: Feature | None, where: str, first_row: int) -> Encoded:
     mask = _nulls(values) if NoneType in _checked_types(values, Mapping, where, first_row) else None
     fields = _fields(values if mask is None else [{} if value is None else value for value in values])
     if not fields:
@@ -168,7 +174,7 @@ def _encode_dicts(values: list[Any], hint: Any, where: str, first_row: int) -> t
     return array, {name: feature for name, (_, feature) in parts.items()}
 
 
-def _encode_lists(values: list[Any], hint: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _encode_lists(values: list[Any], hint: Feature | None, where: str, first_row: int) -> Encoded:
     if not set(map(type, values)) <= {list, np.ndarray, NoneType}:
         values = list(map(_as_numpy, values))
     rows = [value for value in values if value is not None]
@@ -197,11 +203,11 @@ def _kinds(kind: pa.DataType) -> pa.DataType:
     return map_leaves(kind, lambda leaf: next((wide for test, wide in widest if test(leaf)), leaf))
 
 
-def _as_before(values: Any, before: Any, where: str, first_row: int) -> tuple[Any, Any]:
+def _as_before(values: Cells, before: Feature | None, where: str, first_row: int) -> Encoded:
     """A column keeps the feature that it had, if its new values are of the same kind and fit."""
     first = next((value for value in values if value is not None), None) if isinstance(before, Image | Audio) else None
     still_media = (
-        first is None or is_pil(first) or (isinstance(first, Mapping) and {"array", "bytes", "path"} & set(first))
+        first is None or is_pil_image(first) or (isinstance(first, Mapping) and {"array", "bytes", "path"} & set(first))
     )
     array, feature = _encode(values, before if still_media else None, where, first_row)
     if before is not None and (array.null_count == len(array) or _kinds(array.type) == _kinds(storage_type(before))):
@@ -210,8 +216,8 @@ def _as_before(values: Any, before: Any, where: str, first_row: int) -> tuple[An
     return array, feature
 
 
-def check_columns(columns: Mapping[str, Any], origin: str) -> int:
-    """Their common length."""
+def check_columns(columns: Mapping[str, Cells], origin: str) -> int:
+    """The length that the columns share. It raises if they have none, or if one is not a column."""
     for name, values in columns.items():
         if (
             isinstance(values, str | bytes | Mapping)
@@ -228,13 +234,16 @@ def check_columns(columns: Mapping[str, Any], origin: str) -> int:
 
 
 def encode_columns(
-    columns: Mapping[str, Any],
-    features: Mapping[str, Any] | None = None,
-    before: Mapping[str, Any] | None = None,
+    columns: Mapping[str, Cells],
+    features: Mapping[str, Feature] | None = None,
+    before: Mapping[str, Feature] | None = None,
     origin: str = "the data",
     first_row: int = 0,
 ) -> Block:
-    """`features` are binding. `before` are those that the columns had, which they keep where they can."""
+    """Columns of Python objects as Arrow.
+
+    A column that `features` names must fit that feature. Any other keeps the feature that it had `before`, if it can.
+    """
     arrays, found = {}, {}
     check_columns(columns, origin)
     for name, values in columns.items():
@@ -248,7 +257,7 @@ def encode_columns(
     return Block(pa.table(arrays), Features(found), origin, first_row)
 
 
-def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def columns_of(rows: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
     """A key that a row lacks is None there."""
     _checked_types(rows, Mapping, "the data, whose rows must be dicts,", 0)
     return _fields(rows)

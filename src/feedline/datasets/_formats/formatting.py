@@ -5,22 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.batch import ArrayBatch, Batch, Record, Rows, merge
-from feedline.core.deferred import has_torch, is_tensor, torch
+from feedline.core.batch import ArrayBatch, Batch, Form, Record, Rows, merge
+from feedline.core.deferred import has_torch, is_pil_image, is_tensor, torch
 from feedline.core.errors import missing_extra
 from feedline.core.memory import buffers
-from feedline.core.names import listed
+from feedline.core.names import Names, listed
 from feedline.core.ragged import columnar, lists
-from feedline.datasets._formats.encoding import encode_columns, is_pil
-from feedline.datasets.features import ArrayND, Audio, Image, List, Opaque, is_media
+from feedline.datasets._formats.encoding import encode_columns
+from feedline.datasets.features import ArrayND, Audio, Feature, Image, List, Opaque, is_media
 from feedline.storage.types import is_number, list_parts
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _ALIASES = {
     "python": None,
@@ -49,7 +52,9 @@ class Format:
     options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, type: str | None, columns: Any, output_all_columns: bool, options: dict[str, Any]) -> Format:
+    def checked(
+        cls, type: str | None, columns: Names | None, output_all_columns: bool, options: dict[str, Any]
+    ) -> Format:
         type = _ALIASES.get(type, type) if type else None
         if type not in _OPTIONS:
             raise ValueError(f"There is no format {type!r}. There are torch, numpy, jax, pandas, arrow and None.")
@@ -64,7 +69,7 @@ class Format:
         """Whether even one row comes as a table, and not as a dict."""
         return self.type in ("arrow", "pandas")
 
-    def following(self, renamed: Mapping[str, str], before: Any, after: Any) -> Format:
+    def following(self, renamed: Mapping[str, str], before: Iterable[str], after: Iterable[str]) -> Format:
         """For a table whose columns have changed. New ones are formatted."""
         if self.columns is None:
             return self
@@ -72,11 +77,11 @@ class Format:
         return dataclasses.replace(self, columns=tuple(name for name in after if name not in left_out))
 
 
-def joined_list(arrays: Sequence[pa.Array]) -> list[Any]:
+def joined_list(arrays: Sequence[pa.Array]) -> list[object]:
     return arrays[0].to_pylist() if len(arrays) == 1 else pa.chunked_array(arrays).to_pylist()
 
 
-def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_arrays(value: object, change: Callable[[Any], object]) -> Any:
     if is_tensor(value) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"):
         return change(value)
     if isinstance(value, dict):
@@ -94,20 +99,20 @@ class Formatter:
         self.type, self.device, self.dtype = type, options.get("device"), options.get("dtype")
         self.keep_dtypes = options.get("keep_dtypes", False)
         self.channels_last = options.get("layout", "CHW" if type == "torch" else "HWC") == "HWC"
-        self.form: Any = {None: "python", "torch": "tensor"}.get(type, "numpy")
+        self.form: Form = "python" if type is None else "tensor" if type == "torch" else "numpy"
         self._widest = np.dtype(np.int64)
         if type == "jax":
             import jax
 
             self._widest = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
 
-    def column(self, arrays: Sequence[pa.Array], feature: Any, name: str) -> Batch:
+    def column(self, arrays: Sequence[pa.Array], feature: Feature, name: str) -> Batch:
         if len(arrays) == 1:
             return self.batch(arrays[0], feature, name)
         edges = itertools.pairwise(itertools.accumulate(map(len, arrays), initial=0))
         return merge([self.batch(array, feature, name) for array in arrays], [np.arange(*edge) for edge in edges])
 
-    def batch(self, array: pa.Array, feature: Any, name: str) -> Batch:
+    def batch(self, array: pa.Array, feature: Feature, name: str) -> Batch:
         if type(array) is list:
             return Rows(array) if self.type is None else self._objects(array, name)
         is_flag = pa.types.is_boolean(array.type)
@@ -125,14 +130,16 @@ class Formatter:
         if isinstance(feature, List):
             offsets, values = list_parts(array)
             return lists(offsets, self.batch(values, feature.feature, name), self.form)
-        if isinstance(feature, Mapping):
+        if isinstance(feature, Mapping) and feature:
             fields = [
                 self.batch(child, inner, name) for child, inner in zip(array.flatten(), feature.values(), strict=True)
             ]
-            return Record(fields, list(feature)) if fields else Rows(array.to_pylist())
-        return self._media(array, feature, name) if feature.decode and len(array) else Rows(array.to_pylist())
+            return Record(fields, list(feature))
+        if isinstance(feature, Image | Audio) and feature.decode and len(array):
+            return self._media(array, feature, name)
+        return Rows(array.to_pylist())
 
-    def cell(self, array: pa.Array, row: int, feature: Any, name: str) -> Any:
+    def cell(self, array: pa.Array, row: int, feature: Feature, name: str) -> object:
         """`self.batch(...).rows()[row]`, without the other rows."""
         if self.type is None and not is_media(feature):
             return array[row].as_py()
@@ -144,7 +151,7 @@ class Formatter:
         """What user code has made in a stream. Tensors and images need not go through Arrow, and others cannot."""
         if all(is_tensor(cell) for cell in cells):
             return Rows(cells if self.type == "torch" else [cell.numpy(force=True) for cell in cells])
-        if all(map(is_pil, cells)):
+        if all(map(is_pil_image, cells)):
             from feedline.datasets._formats.images import as_arrays
 
             return as_arrays(cells, self.form, self.channels_last)
@@ -173,13 +180,13 @@ class Formatter:
             raise missing_extra("audio" if isinstance(feature, Audio) else "vision", error) from error
 
     @functools.cached_property
-    def _asked_dtype(self) -> Any:
+    def _asked_dtype(self) -> np.dtype[np.generic] | None:
         if has_torch() and isinstance(self.dtype, torch.dtype):
             dtype = torch.float32 if self.dtype is torch.bfloat16 else self.dtype
             return torch.empty(0, dtype=dtype).numpy().dtype
         return None if self.dtype is None else np.dtype(self.dtype)
 
-    def _target(self, stored: np.dtype[Any]) -> Any:
+    def _target(self, stored: np.dtype[np.generic]) -> np.dtype[np.generic]:
         if self.type is None:  # As Python's ints and floats are collated.
             return stored if stored.kind == "b" else np.dtype(np.float64 if stored.kind == "f" else np.int64)
         if self._asked_dtype is not None:
@@ -234,7 +241,7 @@ class Formatter:
         return value if self.device is None else map_arrays(value, lambda tensor: tensor.to(self.device))
 
 
-def to_pandas(table: pa.Table, features: Mapping[str, Any]) -> Any:
+def to_pandas(table: pa.Table, features: Mapping[str, Feature]) -> pd.DataFrame:
     """Integers with nulls get pandas' nullable types, since floats would round them."""
     import pandas as pd
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 from PIL import Image as Pillow
 
-from feedline.core.batch import ArrayBatch, Batch, Indices, Rows
+from feedline.core.batch import ArrayBatch, Batch, Form, Indices, Rows
 from feedline.core.errors import locate
 from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
@@ -32,7 +32,7 @@ _PLAIN_PNGS = {b"\x08\x00": 1, b"\x08\x02": 3}  # Channels, by bit depth and col
 _TRANSFORMS = ("feedline.imaging.transforms", "torchvision.transforms", "torchvision.transforms.v2")
 
 
-def pil_image(array: Any) -> Pillow.Image:
+def pil_image(array: ArrayLike) -> Pillow.Image:
     """From rows, columns and perhaps channels. Wide integers are narrowed if that loses nothing."""
     array = np.asarray(array)
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
@@ -75,7 +75,7 @@ def _channels(data: bytes) -> int | None:
     return _PLAIN_PNGS.get(data[24:26]) if data.startswith(b"\x89PNG") else None
 
 
-def _arrange(planes: np.ndarray, form: str, channels_last: bool) -> np.ndarray:
+def _arrange(planes: np.ndarray, form: Form, channels_last: bool) -> np.ndarray:
     """NumPy's grey images have no channel axis, as in `datasets`."""
     if not channels_last:
         return planes
@@ -84,15 +84,15 @@ def _arrange(planes: np.ndarray, form: str, channels_last: bool) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(planes, -3, -1))
 
 
-def _rows(each: Iterable[np.ndarray], form: Any, channels_last: bool) -> Batch:
+def _rows(each: Iterable[np.ndarray], form: Form, channels_last: bool) -> Batch:
     return Rows([ArrayBatch(_arrange(planes[None], form, channels_last), form).rows()[0] for planes in each])
 
 
-def as_arrays(images: Iterable[Pillow.Image], form: Any, channels_last: bool) -> Batch:
+def as_arrays(images: Iterable[Pillow.Image], form: Form, channels_last: bool) -> Batch:
     return _rows(map(_planes, images), form, channels_last)
 
 
-def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: bool, column: str) -> Batch:
+def decode_images(array: pa.Array, feature: Image, form: Form, channels_last: bool, column: str) -> Batch:
     """PIL images, or arrays with the channels and type that each file has."""
     encoded, name = contents(array), functools.partial(describe_cell, array, column)
     channels = {{"L": 1, "RGB": 3}.get(feature.mode)} if feature.mode else set(map(_channels, encoded))
@@ -116,7 +116,7 @@ def decode_images(array: pa.Array, feature: Image, form: Any, channels_last: boo
     return _rows(each, form, channels_last)
 
 
-def wants_stored_image(transform: Any) -> bool:
+def wants_stored_image(transform: Callable[..., object]) -> bool:
     """Whether a chain has a step of the user's, which may need a palette's indices or all 16 bits of a depth map.
 
     A chain that asks for RGB, or normalises three channels, is for photos whatever else is in it.
@@ -127,7 +127,7 @@ def wants_stored_image(transform: Any) -> bool:
     return not needs_rgb and not all(map(_is_stock, chain))
 
 
-def _is_stock(transform: Any) -> bool:
+def _is_stock(transform: Callable[..., object]) -> bool:
     """Whether it is one of our transforms or of torchvision's, and holds no function of the user's."""
     kind = type(transform)
     if not any(getattr(sys.modules.get(home), kind.__name__, None) is kind for home in _TRANSFORMS):
@@ -141,7 +141,9 @@ class TableImages(Images):
     As in an `ImageFolder`, that is given RGB, unless the feature's mode is "L".
     """
 
-    def __init__(self, view: View, column: str, feature: Image, transform: Any, planning: Planning) -> None:
+    def __init__(
+        self, view: View, column: str, feature: Image, transform: Callable[..., object], planning: Planning
+    ) -> None:
         self.view, self.column = view, column
         # The index is compared by its address, and is held so that no other can get that address.
         files = view.store, id(view.index), view.index
@@ -150,7 +152,7 @@ class TableImages(Images):
     def __len__(self) -> int:
         return len(self.view.index)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return [len(self)]
 
     def _name(self, index: int) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from feedline.core.digest import digest
 from feedline.core.read_ahead import map_ahead
 from feedline.datasets._table.casting import make_lists, null_mask
 from feedline.datasets._table.table import Table
-from feedline.datasets.features import MEDIA, Audio, Image, List, is_media
+from feedline.datasets.features import MEDIA, Audio, Feature, Image, List, is_media
 from feedline.storage.files import DataFile
 from feedline.storage.types import list_parts
 
@@ -36,7 +35,7 @@ def describe_cell(array: pa.Array, column: str, number: int, row: int | None = N
     return f"in {path or ('a file' if row is None else f'row {row}')} of the column {column!r}"
 
 
-def embed(array: pa.Array, feature: Any, files: Mapping[str, DataFile] | None = None) -> pa.Array:
+def embed(array: pa.Array, feature: Feature, files: Mapping[str, DataFile] | None = None) -> pa.Array:
     """With the bytes of every file inside, and paths cut to their names, so that the data can be moved.
 
     `files` are those that cannot simply be opened by their paths.
@@ -66,7 +65,7 @@ def embed(array: pa.Array, feature: Any, files: Mapping[str, DataFile] | None = 
     return pa.StructArray.from_arrays([data, names], MEDIA.names, mask=null_mask(array))
 
 
-def linked_files(array: pa.Array, feature: Any) -> Iterator[str]:
+def linked_files(array: pa.Array, feature: Feature) -> Iterator[str]:
     """The paths of the cells that hold no bytes."""
     if isinstance(feature, Image | Audio):
         data, paths = array.flatten()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from feedline.core.batch import ArrayBatch, Batch, Form, Indices, Record, Rows
 from feedline.core.deferred import is_tensor
@@ -16,7 +17,13 @@ from feedline.core.ragged import columnar
 from feedline.datasets._formats.formatting import Format, Formatter, joined_list, to_pandas
 from feedline.datasets._table import table as tables
 from feedline.datasets._table.table import InMemory, Table, View, as_array
-from feedline.datasets.features import Image, Objects, is_media, storage_type
+from feedline.datasets._types import Cells, Columnar, Example
+from feedline.datasets.features import Feature, Image, Objects, is_media, storage_type
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from feedline.datasets._formats.images import TableImages
 
 _PROBES = 16  # Rows that go into a table's identity.
 _LONG_ROW = 16 << 10  # Such rows become objects where they lie, since gathering them would be one more copy.
@@ -32,17 +39,17 @@ class Converted(Batch):
     def __init__(self, batch: Batch, formatter: Formatter) -> None:
         self.batch, self.formatter = batch, formatter
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[Example]:
         return self.formatter.convert(self.batch.rows())
 
     def cut(self, start: int, stop: int) -> Batch:
         return Converted(self.batch.cut(start, stop), self.formatter)
 
-    def collate(self) -> Any:
+    def collate(self) -> Columnar:
         return self.formatter.convert(self.batch.collate())
 
 
-def as_batch(values: Any) -> Batch:
+def as_batch(values: Cells) -> Batch:
     """One column that user code has returned. It is copied, since the next call may refill it."""
     if is_tensor(values):
         return ArrayBatch(values.clone(), "tensor")
@@ -52,10 +59,12 @@ def as_batch(values: Any) -> Batch:
 
 
 class TableSource:
+    """A table and the format in which its rows come out. To the loader it is an `Indexed`."""
+
     def __init__(self, table: Table, format: Format, planning: Planning | None = None) -> None:
         self.table, self.format = table, format
         transform = format.options.get("transform")
-        self.by_column: dict[str, Any] = dict(transform) if isinstance(transform, Mapping) else {}
+        self.by_column: dict[str, Callable[..., object]] = dict(transform) if isinstance(transform, Mapping) else {}
         self.transform = None if isinstance(transform, Mapping) else transform
         self.formatter = Formatter("torch") if self.by_column else _PYTHON
         if format.type in ("torch", "numpy", "jax"):
@@ -65,7 +74,7 @@ class TableSource:
         self.names = list(self.formatted | dict.fromkeys(table.views) if format.output_all_columns else self.formatted)
         self._images = {name: self._plan_images(name, planning) for name in self.by_column if name in self.formatted}
 
-    def _plan_images(self, name: str, planning: Planning | None) -> Any:
+    def _plan_images(self, name: str, planning: Planning | None) -> TableImages | None:
         feature = self.table.features[name]
         if not (isinstance(feature, Image) and feature.decode and feature.mode in (None, "L", "RGB")):
             return None
@@ -94,7 +103,7 @@ class TableSource:
             return Rows(list(map(self.by_column[name], _PYTHON.column(arrays, feature, name).rows())))
         return self.formatter_of(name).column(arrays, feature, name)
 
-    def transformed(self, rows: tables.Rows) -> Any:
+    def transformed(self, rows: tables.Rows) -> Columnar:
         assert self.transform is not None
         result = self.transform({name: self.column(name, rows).rows() for name in self.formatted})
         others = {name: self.column(name, rows).rows() for name in self.names if name not in self.formatted}
@@ -135,7 +144,7 @@ class TableSource:
     def _is_text(self, name: str) -> bool:
         return getattr(self.table.features[name], "dtype", "").endswith("string")
 
-    def batch(self, rows: tables.Rows) -> Any:
+    def batch(self, rows: tables.Rows) -> Columnar:
         """What indexing with several rows gives."""
         if self.format.gives_frames:
             return self._framed(self.table.only(self.names).arrow(rows))
@@ -143,7 +152,7 @@ class TableSource:
             {name: self.values(name, rows) for name in self.names} if self.transform is None else self.transformed(rows)
         )
 
-    def batches(self, size: int, spans: Iterable[range]) -> Iterator[Any]:
+    def batches(self, size: int, spans: Iterable[range]) -> Iterator[Columnar]:
         """`batch` for each `size` rows. Arrow data and Python objects are made a span at a time, and then cut."""
         # Thousands of lists and dicts at a time would keep the garbage collector busy.
         nested = size >= 32 and any(storage_type(self.table.features[name]).num_fields for name in self.names)
@@ -158,16 +167,19 @@ class TableSource:
             else:
                 yield from (self.batch(span[start : start + size]) for start in starts)
 
-    def _framed(self, table: Any) -> Any:
+    def _framed(self, table: pa.Table) -> pa.Table | pd.DataFrame:
         return table if self.format.type == "arrow" else to_pandas(table, self.table.features)
 
     @functools.cached_property
-    def _cells(self) -> Sequence[tuple[str, Any, Any, Any]] | None:
+    def _cells(
+        self,
+    ) -> Sequence[tuple[str, Callable[[int], tuple[pa.Array, int]], Callable[..., object], Feature]] | None:
+        """What `row` needs for each column, looked up once. None under a format that has no single cells."""
         if self.format.type in ("arrow", "pandas", "custom"):
             return None
         return [(n, self.table.views[n].locate, self.formatter_of(n).cell, self.table.features[n]) for n in self.names]
 
-    def row(self, index: int) -> Any:
+    def row(self, index: int) -> Example:
         """What indexing with one row gives."""
         if self._cells is None:
             rows = range(index, index + 1)
@@ -189,7 +201,7 @@ class TableSource:
             traits += Traits(user_code=(SlowPath(f"the transform of {name!r}"),)) if images is None else images.traits()
         return traits
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         """By content, so that the same data is recognised on another machine."""
         rows = np.linspace(0, len(self.table) - 1, min(len(self.table), _PROBES), dtype=np.int64)
         plain = [name for name, feature in self.table.features.items() if not is_media(feature)]

@@ -9,8 +9,10 @@ from typing import Any
 
 import yaml
 
+from feedline.datasets._types import DataFiles
 from feedline.datasets.features import (
     ClassLabel,
+    Feature,
     Features,
     LargeList,
     List,
@@ -22,12 +24,13 @@ from feedline.datasets.features import (
 )
 
 _FRONT = re.compile(r"\A\ufeff?\s*---\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
-_LISTS: dict[str, Any] = {"list": List, "large_list": LargeList, "sequence": Sequence}
+Entry = dict[str, Any]  # A mapping in the YAML, which anyone may have written.
+_LISTS: dict[str, type[List]] = {"list": List, "large_list": LargeList, "sequence": Sequence}
 
 
 @dataclasses.dataclass
 class Card:
-    data: dict[str, Any]
+    data: Entry
     body: str
 
     @classmethod
@@ -42,13 +45,13 @@ class Card:
     def __str__(self) -> str:
         return f"---\n{yaml.safe_dump(self.data, sort_keys=False, allow_unicode=True)}---\n{self.body}"
 
-    def entries(self, key: str) -> dict[str, dict[str, Any]]:
+    def entries(self, key: str) -> dict[str, Entry]:
         """Those of `configs` or `dataset_info`, by the name of their configuration."""
         listed = self.data.get(key) or []
         entries = [entry for entry in ([listed] if isinstance(listed, dict) else listed) if isinstance(entry, dict)]
         return {str(entry.get("config_name", "default")): entry for entry in entries}
 
-    def config(self, name: str | None, where: str) -> tuple[str, dict[str, Any]]:
+    def config(self, name: str | None, where: str) -> tuple[str, Entry]:
         """The one that is named, or else the default."""
         configs = self.entries("configs") or {"default": {}}
         marked = [key for key, entry in configs.items() if entry.get("default")]
@@ -61,24 +64,25 @@ class Card:
     def features(self, name: str) -> Features | None:
         """Those declared for a configuration. None if one is of a kind that we lack: the files' types then hold."""
         try:
-            return Features(_parse(self.entries("dataset_info")[name]["features"]))
+            parsed = _parse(self.entries("dataset_info")[name]["features"])
+            return Features(parsed) if isinstance(parsed, Mapping) else None
         except (KeyError, ValueError, TypeError):
             return None
 
 
-def files_of(config: Mapping[str, Any]) -> Any:
+def files_of(config: Entry) -> DataFiles | None:
     """Its `data_files`, in the form that `load_dataset` takes."""
     listed = config.get("data_files")
     by_split = isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)
     return {str(entry["split"]): entry["path"] for entry in listed or ()} if by_split else listed
 
 
-def _parse(described: Any) -> Any:
+def _parse(described: str | Entry | list[Entry]) -> Feature:
     if isinstance(described, list):
         return {str(column["name"]): _parse(column) for column in described}
     if isinstance(described, str) and described not in ("image", "audio"):
         return Value(described)
-    entry = {described: {}} if isinstance(described, str) else dict(described)
+    entry: Entry = {described: {}} if isinstance(described, str) else dict(described)
     entry.pop("name", None)
     length = {"length": entry.pop("length")} if "length" in entry else {}
     [(key, inner)] = entry.items()
@@ -94,7 +98,7 @@ def _parse(described: Any) -> Any:
     return feature
 
 
-def _describe(feature: Any) -> dict[str, Any]:
+def _describe(feature: Feature) -> Entry:
     if isinstance(feature, Mapping):
         return {"struct": describe_features(feature)}
     if isinstance(feature, List):
@@ -107,12 +111,12 @@ def _describe(feature: Any) -> dict[str, Any]:
         return {"dtype": feature.dtype}
     if isinstance(feature, ClassLabel):
         return {"dtype": {"class_label": {"names": {str(number): name for number, name in enumerate(feature.names)}}}}
-    settings: dict[str, Any] = {
+    settings: Entry = {
         key: list(value) if isinstance(value, tuple) else value for key, value in to_json(feature).items()
     }
     kind = re.sub(r"(?<=[a-z\d])([A-Z])", r"_\1", settings.pop("_type")).lower()
     return {"dtype": {kind: settings} if settings else kind}
 
 
-def describe_features(features: Mapping[str, Any]) -> list[dict[str, Any]]:
+def describe_features(features: Mapping[str, Feature]) -> list[Entry]:
     return [{"name": name, **_describe(feature)} for name, feature in features.items()]

@@ -23,8 +23,9 @@ from feedline.datasets._table.selection import shard
 from feedline.datasets._table.table import BLOCK_BYTES, OnDisk, Table, Temporary
 from feedline.datasets.features import Features, is_media
 from feedline.datasets.info import DatasetInfo
-from feedline.storage.atomic import Committed, replacing
+from feedline.storage.atomic import Committed, P, replacing
 from feedline.storage.cache import cache_folder
+from feedline.storage.remote import StorageOptions
 from feedline.storage.scratch import Scratch
 from feedline.storage.urls import Place, place, writable_place
 
@@ -112,12 +113,12 @@ def _write(saved: Saved, folder: Place, shards: int, threads: int) -> None:
     (folder / "state.json").write_text(json.dumps(state, indent=2))
 
 
-def _files(folder: Committed[Any], prefix: str = "") -> Iterator[str]:
+def _files(folder: Committed[P], prefix: str = "") -> Iterator[str]:
     """Those of a dataset that is saved there. The ones that declare it come first."""
     for marker, key in (("dataset_dict.json", "splits"), ("state.json", "_data_files")):
         if folder.exists(prefix + marker):
             yield prefix + marker
-            entries = json.loads(folder.locate(prefix + marker).read_text()).get(key, ())
+            entries: list[Any] = json.loads(folder.locate(prefix + marker).read_text()).get(key, ())
             if key == "splits":
                 yield from (file for split in entries for file in _files(folder, f"{prefix}{split}/"))
             else:
@@ -127,10 +128,10 @@ def _files(folder: Committed[Any], prefix: str = "") -> Iterator[str]:
 def save(
     content: Saved | Mapping[str, Saved],
     path: str | os.PathLike[str],
-    max_shard_size: Any,
-    num_shards: Any,
+    max_shard_size: str | int | None,
+    num_shards: int | Mapping[str, int] | None,
     num_proc: int | None,
-    storage_options: dict[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Files of the user's that are in the folder stay."""
     splits = {"": content} if isinstance(content, Saved) else content
@@ -156,7 +157,7 @@ def _mapped(file: Place) -> OnDisk:
     return Temporary(scratch.path / file.name, scratch)
 
 
-def _read(folder: Committed[Any], prefix: str, in_memory: bool) -> Saved:
+def _read(folder: Committed[P], prefix: str, in_memory: bool) -> Saved:
     state, info = (json.loads(folder.locate(prefix + name).read_text()) for name in ("state.json", "dataset_info.json"))
     holders = [_mapped(folder.locate(prefix + entry["filename"])) for entry in state["_data_files"]]
     known = Features.from_dict(info["features"]) if info.get("features") else None
@@ -174,7 +175,7 @@ def _read(folder: Committed[Any], prefix: str, in_memory: bool) -> Saved:
     return Saved(table, format, DatasetInfo(**{name: info[name] for name in fields & info.keys()}), state["_split"])
 
 
-def _holds_a_save(folder: Committed[Any]) -> bool:
+def _holds_a_save(folder: Committed[P]) -> bool:
     return folder.exists("dataset_dict.json") or (folder.exists("state.json") and folder.exists("dataset_info.json"))
 
 
@@ -184,7 +185,7 @@ def is_saved(path: str | os.PathLike[str]) -> bool:
 
 
 def load(
-    path: str | os.PathLike[str], in_memory: bool, storage_options: dict[str, Any] | None = None
+    path: str | os.PathLike[str], in_memory: bool, storage_options: StorageOptions | None = None
 ) -> Saved | dict[str, Saved]:
     found: Any = place(path, storage_options)
     if not _holds_a_save(folder := Committed(found)):

@@ -10,7 +10,7 @@ import lzma
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import parquet as pq
@@ -24,8 +24,10 @@ from feedline.datasets.features import is_media
 from feedline.storage.atomic import replacing_file
 from feedline.storage.files import DataFile
 from feedline.storage.formats.as_text import CsvText, JsonText, text_of
+from feedline.storage.remote import StorageOptions
 from feedline.storage.urls import writable_place
 
+Target = str | os.PathLike[str] | IO[bytes] | IO[str]
 _ROW_GROUP_BYTES = 64 << 20
 
 
@@ -35,7 +37,7 @@ class _Counted:
     def __init__(self, file: Any) -> None:
         self._file, self.count = file, 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | pa.Buffer) -> None:
         self.count += len(data)
         if not isinstance(self._file, pa.NativeFile):  # Others may not know Arrow's buffers.
             data = bytes(data)
@@ -43,7 +45,7 @@ class _Counted:
 
 
 @contextlib.contextmanager
-def _output(target: Any, storage_options: dict[str, Any] | None) -> Iterator[_Counted]:
+def _output(target: Target, storage_options: StorageOptions | None) -> Iterator[_Counted]:
     """A path or a URL, compressed if its name says so, or an open file."""
     if not isinstance(target, str | os.PathLike):
         yield _Counted(target)
@@ -60,7 +62,11 @@ def _output(target: Any, storage_options: dict[str, Any] | None) -> Iterator[_Co
 
 
 def write_parquet(
-    table: Table, target: Any, batch_size: int | None, storage_options: dict[str, Any] | None = None, **options: Any
+    table: Table,
+    target: Target,
+    batch_size: int | None,
+    storage_options: StorageOptions | None = None,
+    **options: object,
 ) -> int:
     if any(map(is_media, table.features.values())):
         options.setdefault(
@@ -98,12 +104,12 @@ def _threads(table: Table) -> int:
 
 def write_json(
     table: Table,
-    target: Any,
+    target: Target,
     batch_size: int | None,
     lines: bool,
     force_ascii: bool,
     indent: int | None,
-    storage_options: dict[str, Any] | None,
+    storage_options: StorageOptions | None,
 ) -> int:
     if lines and indent is not None:
         raise ValueError("JSON Lines cannot be indented. Pass lines=False.")
@@ -124,12 +130,12 @@ def write_json(
 
 def write_csv(
     table: Table,
-    target: Any,
+    target: Target,
     batch_size: int | None,
     sep: str,
     header: bool,
     for_spreadsheet: bool,
-    storage_options: dict[str, Any] | None,
+    storage_options: StorageOptions | None,
 ) -> int:
     writer = CsvText(sep, for_spreadsheet)
     with _output(target, storage_options) as file:

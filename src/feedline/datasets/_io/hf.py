@@ -6,7 +6,7 @@ import copy
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -17,9 +17,12 @@ from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._io.disk import Saved
 from feedline.datasets._table.table import Table, as_array, hash_table
-from feedline.datasets.features import Audio, Features, Image, List, Opaque, Value
+from feedline.datasets.features import Audio, Feature, Features, Image, List, Opaque, Value
 from feedline.datasets.info import DatasetInfo
 from feedline.storage.types import is_number, is_text
+
+if TYPE_CHECKING:
+    import datasets
 
 _DESCRIPTIVE = ("description", "citation", "homepage", "license", "builder_name", "dataset_name", "config_name")
 
@@ -27,7 +30,7 @@ _DESCRIPTIVE = ("description", "citation", "homepage", "license", "builder_name"
 class _TheirTable:
     """It pickles as theirs does, which is by path if it is on disk."""
 
-    def __init__(self, theirs: Any) -> None:
+    def __init__(self, theirs: datasets.table.Table) -> None:
         self._theirs = theirs
 
     @property
@@ -39,24 +42,24 @@ class _TheirTable:
         return hash_table(self.table)
 
 
-def _format(theirs: Any) -> Format:
+def _format(theirs: datasets.Dataset) -> Format:
     return Format.checked(
         theirs._format_type, theirs._format_columns, theirs._output_all_columns, dict(theirs._format_kwargs)
     )
 
 
-def _table(theirs: Any) -> Table:
+def _table(theirs: datasets.Dataset) -> Table:
     features = Features.from_arrow_schema(theirs.data.schema, Features.from_dict(theirs.features.to_dict()))
     table = Table.held_by([_TheirTable(theirs.data)], features)
     return table if theirs._indices is None else table.select(theirs._indices.column(0).to_numpy().view("i8"))
 
 
-def from_theirs(theirs: Any) -> Saved:
+def from_theirs(theirs: datasets.Dataset) -> Saved:
     info = DatasetInfo(**{name: getattr(theirs.info, name) for name in _DESCRIPTIVE})
     return Saved(_table(theirs), _format(theirs), info, theirs.split and str(theirs.split))
 
 
-def to_theirs(saved: Saved) -> Any:
+def to_theirs(saved: Saved) -> datasets.Dataset:
     import datasets
 
     table, format, indices = saved.table, saved.format, None
@@ -87,7 +90,7 @@ def to_theirs(saved: Saved) -> Any:
 class _TheirSource(TableSource):
     """Where our formats refuse a value, such as a null among integers or an image at a URL, theirs has an answer."""
 
-    def __init__(self, theirs: Any, table: Table, format: Format, planning: Planning) -> None:
+    def __init__(self, theirs: datasets.Dataset, table: Table, format: Format, planning: Planning) -> None:
         super().__init__(table, format, planning)
         self._theirs = copy.copy(theirs)  # Its format stays that of this plan.
 
@@ -100,7 +103,7 @@ class _TheirSource(TableSource):
             return Rows(self._theirs.__getitems__(indices.tolist()))
 
 
-def _reads_alike(feature: Any, format: Format) -> bool:
+def _reads_alike(feature: Feature, format: Format) -> bool:
     """Whether we give the very samples that they do."""
     if isinstance(feature, Mapping):
         return all(_reads_alike(inner, format) for inner in feature.values())
@@ -114,11 +117,11 @@ def _reads_alike(feature: Any, format: Format) -> bool:
     return not isinstance(feature, Audio | Opaque)
 
 
-def _settings(theirs: Any) -> tuple[Any, ...]:
+def _settings(theirs: datasets.Dataset) -> tuple[object, ...]:
     return theirs._format_type, theirs._format_columns, theirs._output_all_columns, theirs._format_kwargs, theirs.data
 
 
-def plan_theirs(theirs: Any, planning: Planning) -> Indexed | None:
+def plan_theirs(theirs: datasets.Dataset, planning: Planning) -> Indexed | None:
     """None for a dataset that has to be read by its own methods."""
     import datasets
 

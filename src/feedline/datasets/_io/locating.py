@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from feedline.core.read_ahead import map_ahead
@@ -15,10 +15,11 @@ from feedline.datasets._io.cards import Card, files_of
 from feedline.datasets._io.media_folders import EXTENSIONS, is_metadata
 from feedline.datasets._io.reading import BUILDERS, READERS
 from feedline.datasets._io.splits import detect_splits
+from feedline.datasets._types import DataFiles
 from feedline.datasets.features import Features
 from feedline.storage.files import DataFile
 from feedline.storage.finding import Finder
-from feedline.storage.remote import is_http, is_url, redact
+from feedline.storage.remote import StorageOptions, Token, is_http, is_url, redact
 
 _BY_EXTENSION = BUILDERS | {
     extension: builder for builder, extensions in EXTENSIONS.items() for extension in extensions
@@ -33,7 +34,7 @@ class Located(NamedTuple):
     builder: str
     files: Files
     config_name: str = "default"
-    options: Mapping[str, Any] = {}  # For the reader, from the README.
+    options: Mapping[str, object] = {}  # For the reader, from the README.
     features: Features | None = None
 
 
@@ -82,7 +83,7 @@ def _detect(files: Sequence[DataFile], builder: str, base: str) -> Files:
     return splits
 
 
-def _listed(data_files: Any, finder: Finder, folder: str) -> Files:
+def _listed(data_files: DataFiles, finder: Finder, folder: str) -> Files:
     by_split = data_files if isinstance(data_files, Mapping) else {"train": data_files}
     splits = {}
     for split, given in by_split.items():
@@ -129,11 +130,11 @@ def _from_card(files: Files) -> Files:
 def locate(
     path: str,
     name: str | None,
-    data_dir: Any = None,
-    data_files: Any = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    data_files: DataFiles | None = None,
     revision: str | None = None,
-    token: Any = None,
-    options: Any = None,
+    token: Token = None,
+    options: StorageOptions | None = None,
 ) -> Located:
     builder = path if path in READERS or path in EXTENSIONS else None
     base, card = _base(os.curdir if builder else path, revision), Card({}, "")
@@ -150,17 +151,16 @@ def locate(
     folder = os.fspath(data_dir or config.get("data_dir") or "")
     settings = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
     features = None if chosen else card.features(config_name)
-    if data_files is None and files_of(config) is None:
+    if data_files is not None:
+        splits = _listed(data_files, finder, folder)
+    elif (listed := files_of(config)) is not None:
+        splits = _from_card(_listed(listed, finder, folder))
+    else:
         files = finder.find(folder or (base if is_http(base) else ""))
         top = folder if is_url(folder) else os.path.join(re.sub(r"@[^/]*", "", base) if is_url(base) else base, folder)
         top = redact(top.rpartition("::")[2]) if is_url(top) else os.path.abspath(os.path.expanduser(top))
         builder = builder or _guess_builder(files, top)
         return Located(builder, _detect(files, builder, top), config_name, settings, features)
-    splits = (
-        _listed(data_files, finder, folder)
-        if data_files is not None
-        else _from_card(_listed(files_of(config), finder, folder))
-    )
     builder = builder or _guess_builder([file for files in splits.values() for file in files], redact(path))
     # A file that is named is read whatever it is called, but an archive may also hold notes and the like.
     splits = {

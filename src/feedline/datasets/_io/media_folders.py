@@ -6,11 +6,11 @@ import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import pyarrow as pa
 
-from feedline.datasets._build.writer import Build, materialise
+from feedline.datasets._build.writer import Build, Caching, materialise
 from feedline.datasets._formats.encoding import Block
 from feedline.datasets._formats.media import embed
 from feedline.datasets._io.reading import BUILDERS, read_files
@@ -27,7 +27,7 @@ def is_metadata(file: DataFile) -> bool:
     return os.path.basename(str(file)).lower() in _METADATA
 
 
-def _cell(file: DataFile) -> dict[str, Any]:
+def _cell(file: DataFile) -> dict[str, str | None]:
     return {"bytes": None, "path": str(file)}
 
 
@@ -38,7 +38,7 @@ class MediaFolder:
     drop_metadata: bool | None = None
 
     @property
-    def column(self) -> tuple[str, Any]:
+    def column(self) -> tuple[str, Image | Audio]:
         return ("image", Image()) if self.builder == "imagefolder" else ("audio", Audio())
 
     def media(self, files: Sequence[DataFile]) -> list[DataFile]:
@@ -74,7 +74,7 @@ class MediaFolder:
         if not links:
             raise ValueError(f"{metadata} has no file_name column. Its columns are {list(table.views)}.")
 
-        def find(name: Any) -> Any:
+        def find(name: str | list[str] | None) -> object:
             if not isinstance(name, str):
                 return name and list(map(find, name))
             relative = posixpath.normpath(name.strip().replace("\\", "/"))
@@ -96,7 +96,9 @@ class MediaFolder:
                 columns[name], features[name] = column, feature
             yield Block(pa.table(columns), features, str(metadata), rows.start)
 
-    def read(self, files: Sequence[DataFile], classes: ClassLabel | None, linked: bool, **caching: Any) -> Table:
+    def read(
+        self, files: Sequence[DataFile], classes: ClassLabel | None, linked: bool, **caching: Unpack[Caching]
+    ) -> Table:
         """Files that are distant or in an archive are copied into the table, unless it is to stay `linked` to them."""
         media = self.media(files)
         if not media:

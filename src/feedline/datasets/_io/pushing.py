@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline.datasets._io import export
 from feedline.datasets._io.cards import Card, describe_features, files_of
@@ -13,7 +13,11 @@ from feedline.datasets._io.disk import count_shards, stored_bytes
 from feedline.datasets._io.splits import detect_splits
 from feedline.datasets._table.table import Table
 from feedline.storage import cache, hub
+from feedline.storage.remote import Token
 from feedline.storage.scratch import Scratch
+
+if TYPE_CHECKING:
+    from huggingface_hub import CommitInfo
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Push:
     commit_message: str | None = None
     commit_description: str | None = None
     private: bool | None = None
-    token: Any = None
+    token: Token = None
     revision: str | None = None
     create_pr: bool = False
     max_shard_size: str | int | None = None
@@ -76,7 +80,7 @@ class Push:
         for key, entries in (("configs", configs), ("dataset_info", infos)):
             card.data[key] = [{"config_name": name, **entry} for name, entry in entries.items()]
 
-    def run(self, splits: Mapping[str, Table]) -> Any:
+    def run(self, splits: Mapping[str, Table]) -> CommitInfo:
         import huggingface_hub
 
         self._check(splits)

@@ -7,13 +7,13 @@ import dataclasses
 import itertools
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.core.read_ahead import map_ahead, read_ahead
-from feedline.datasets._build.writer import Build, materialise
+from feedline.datasets._build.writer import Build, Caching, materialise
 from feedline.datasets._formats.encoding import Block
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.table import Table
@@ -27,7 +27,8 @@ from feedline.storage.formats.text import TextReader
 from feedline.storage.formats.webdataset import WebDatasetReader
 from feedline.storage.types import is_text
 
-READERS: dict[str, Any] = {
+FileReader = ParquetReader | ArrowReader | CsvReader | JsonReader | TextReader | WebDatasetReader
+READERS: dict[str, type[FileReader]] = {
     "parquet": ParquetReader,
     "arrow": ArrowReader,
     "csv": CsvReader,
@@ -55,7 +56,7 @@ def threads_for(files: Sequence[DataFile]) -> int:
     return 0 if all(file.is_small for file in files[:: len(files) // 8 + 1]) else 2
 
 
-def make_reader(builder: str, options: dict[str, Any], features: Features | None) -> Any:
+def make_reader(builder: str, options: dict[str, Any], features: Features | None) -> FileReader:
     known = [
         field.name for field in dataclasses.fields(READERS[builder]) if field.init and field.name != "text_columns"
     ]
@@ -67,7 +68,7 @@ def make_reader(builder: str, options: dict[str, Any], features: Features | None
     return READERS[builder](**options)
 
 
-def _tables(reader: Any, file: DataFile) -> Iterator[pa.Table]:
+def _tables(reader: FileReader, file: DataFile) -> Iterator[pa.Table]:
     if not isinstance(reader, ParquetReader):
         return reader.blocks(file)
     started = map_ahead(
@@ -79,7 +80,7 @@ def _tables(reader: Any, file: DataFile) -> Iterator[pa.Table]:
     return itertools.chain.from_iterable(started)
 
 
-def _blocks(reader: Any, files: Sequence[DataFile], features: Features | None) -> Iterator[Block]:
+def _blocks(reader: FileReader, files: Sequence[DataFile], features: Features | None) -> Iterator[Block]:
     schema, found = pa.schema([]), Features()
     for file in files:
         rows = 0
@@ -98,7 +99,11 @@ def _blocks(reader: Any, files: Sequence[DataFile], features: Features | None) -
 
 
 def read_files(
-    builder: str, files: Sequence[DataFile], options: dict[str, Any], features: Features | None, **caching: Any
+    builder: str,
+    files: Sequence[DataFile],
+    options: dict[str, object],
+    features: Features | None,
+    **caching: Unpack[Caching],
 ) -> Table:
     """`caching` is as for `materialise`. The entry is made anew when a file or an option changes."""
     reader = make_reader(builder, options, features)

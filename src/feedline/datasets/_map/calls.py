@@ -20,13 +20,14 @@ from feedline.datasets._formats.copies import copy_of
 from feedline.datasets._formats.encoding import Block, check_columns, encode_columns, no_columns
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._map.rows import DELETED, Columns, Row, RowCopy
+from feedline.datasets._types import Columnar, Example
 from feedline.datasets.features import Features, Value
 from feedline.execution import awaiting
 
 ORIGIN = "the result of map"
 
 
-def nothing(*_: Any) -> None:
+def nothing(*_: object) -> None:
     """What `map` does without a function."""
 
 
@@ -81,22 +82,24 @@ class Call:
         indices = range(rows.start + offset, rows.stop + offset)
         try:
             for place in range(1 if self.batched else len(rows)):
-                given = source.batch(rows) if columns is None else Row(columns, place, tracks)
+                given: Any = source.batch(rows) if columns is None else Row(columns, place, tracks)
                 result = function(given) if is_plain else function(*self._arguments(given, indices, place, rank))
                 results.append(finish(source, given, result) if gives_updates else result)
         except Exception as error:
             raise self._located(error, indices, len(results))
         return columns, results
 
-    def _arguments(self, given: Any, indices: range, place: int, rank: int | None) -> list[Any]:
-        arguments = [given] if self.input_columns is None else [given[name] for name in self.input_columns]
+    def _arguments(self, given: Row | Columnar, indices: range, place: int, rank: int | None) -> list[object]:
+        arguments: list[object] = (
+            [given] if self.input_columns is None else [given[name] for name in self.input_columns]
+        )
         if self.with_indices:
             arguments.append(list(indices) if self.batched else indices[place])
         if self.with_rank:
             arguments.append(rank)
         return arguments
 
-    def _update(self, source: TableSource, row: Row, result: Any) -> dict[str, Any]:
+    def _update(self, source: TableSource, row: Row, result: object) -> Example:
         """The cells that one call has written. They are copied at once, since the next call may refill them."""
         if result is None:
             return {}
@@ -124,7 +127,7 @@ class Call:
             update = dict(result)
         return update if self.batched else copy_of(update)
 
-    async def _awaited_update(self, source: TableSource, row: Row, result: Awaitable[Any]) -> dict[str, Any]:
+    async def _awaited_update(self, source: TableSource, row: Row, result: Awaitable[object]) -> Example:
         return self._update(source, row, await result)
 
     def _located(self, error: Exception, indices: range, done: int) -> Exception:
@@ -132,13 +135,13 @@ class Call:
 
     def _calls(
         self, source: TableSource, rows: range, offset: int, rank: int | None, maps: bool
-    ) -> Iterator[tuple[Any, ...]]:
+    ) -> Iterator[tuple[range, Columns | None, list[Any]]]:
         """Each span, and what `_call` gives for it. Coroutines all run together."""
         calls = ((span, *self._call(source, span, offset, rank, maps)) for span in self._spans(source, rows))
         if not self.is_async:
             yield from calls
             return
-        started: list[Any] = [(*call, list(map(awaiting.start, coroutines))) for *call, coroutines in calls]
+        started = [(span, columns, list(map(awaiting.start, coroutines))) for span, columns, coroutines in calls]
         try:
             for span, columns, futures in started:
                 for done, future in enumerate(futures):
@@ -169,7 +172,7 @@ class Call:
 
     def results(
         self, source: TableSource, rows: range, offset: int = 0, rank: int | None = None
-    ) -> Iterator[tuple[range, Mapping[str, Any], set[str]]]:
+    ) -> Iterator[tuple[range, Columnar, set[str]]]:
         """For `map`: the rows of each call or calls, the columns that were written, and those that were deleted."""
         kept = [name for name in source.table.views if name not in self.remove_columns]
         for span, columns, results in self._calls(source, rows, offset, rank, maps=True):
@@ -197,14 +200,14 @@ class Call:
             mapped.append(Mapped(block, dropped, len(block.table), aligned))
         return mapped
 
-    def _from_table(self, result: Any, kept: list[str]) -> tuple[Mapping[str, Any], set[str]]:
+    def _from_table(self, result: object, kept: list[str]) -> tuple[Columnar, set[str]]:
         """A table that is returned takes the place of all columns."""
         if result is None or isinstance(result, Mapping):
             return {name: cells if self.batched else [cells] for name, cells in (result or {}).items()}, set()
         table = result if isinstance(result, pa.Table) else pa.Table.from_pandas(result, preserve_index=False)
         return dict(zip(table.column_names, table.columns, strict=True)), set(kept) - set(table.column_names)
 
-    def _from_rows(self, columns: Columns, updates: list[dict[str, Any]]) -> tuple[dict[str, Any], set[str]]:
+    def _from_rows(self, columns: Columns, updates: list[Example]) -> tuple[Columnar, set[str]]:
         written, dropped = {}, set()
         for name in dict.fromkeys(itertools.chain.from_iterable(updates)):
             try:

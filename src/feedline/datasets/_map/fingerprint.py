@@ -157,7 +157,7 @@ class _Hasher(pickle.Pickler):
             return kind.__name__, digest(value)
         return self._earlier(id(value), value) or self._described(value)
 
-    def _described(self, value: Any) -> object:
+    def _described(self, value: object) -> object:
         if isinstance(value, type):
             return self._called_class(value)
         if isinstance(value, FunctionType):
@@ -300,7 +300,7 @@ class _Hasher(pickle.Pickler):
         steps = backend.normalizer, backend.pre_tokenizer, backend.model, backend.post_processor, backend.decoder
         return steps, sorted(backend.get_added_tokens_decoder().items())
 
-    def _tokenizer(self, tokenizer: Any) -> object:
+    def _tokenizer(self, tokenizer: object) -> object:
         """Each call sets the backend's truncation and padding anew, so what the last call has left does not count."""
         state = vars(tokenizer) | {"deprecation_warnings": None}
         if is_instance(backend := state.get("_tokenizer"), "tokenizers", "Tokenizer"):

@@ -15,7 +15,7 @@ import torch
 from feedline.core.digest import digest
 from feedline.core.user_code import generators
 from feedline.datasets._build.columns import cast_table
-from feedline.datasets._build.writer import Build, is_caching_enabled, materialise
+from feedline.datasets._build.writer import Build, Notes, is_caching_enabled, materialise
 from feedline.datasets._formats.encoding import Block, no_columns
 from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.media import data_key
@@ -23,6 +23,7 @@ from feedline.datasets._formats.source import TableSource
 from feedline.datasets._map.calls import Call, Mapped
 from feedline.datasets._map.reuse import Reuse
 from feedline.datasets._progress import progress_bar
+from feedline.datasets._table.gathering import forking_without_kernels
 from feedline.datasets._table.table import BLOCK_BYTES, Table
 from feedline.datasets.features import Features
 from feedline.execution.cluster import Cluster, connected_ray
@@ -104,7 +105,8 @@ def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> It
     try:
         while True:
             for rows in itertools.islice(tasks, max(prefetcher.room, 0)):
-                prefetcher.put(next(lanes), rows, None)
+                with forking_without_kernels():
+                    prefetcher.put(next(lanes), rows, None)
             if not prefetcher.waiting:
                 return
             _, rows, _, outcome = prefetcher.get()
@@ -133,7 +135,7 @@ def _key(table: Table, reuse: Reuse, settings: Settings, filters: bool) -> list[
     return [filters, data_key(table), key, sharing if settings.new_fingerprint is None else ""]
 
 
-def _run(table: Table, format: Format, call: Call, settings: Settings, filters: bool) -> tuple[Table, dict[str, Any]]:
+def _run(table: Table, format: Format, call: Call, settings: Settings, filters: bool) -> tuple[Table, Notes]:
     # As in `datasets`, the function sees all the columns, whichever the format has chosen for reading.
     chosen = None if call.input_columns is None or format.type == "custom" else tuple(call.input_columns)
     format = dataclasses.replace(format, columns=chosen, output_all_columns=False)
@@ -178,7 +180,7 @@ def _run(table: Table, format: Format, call: Call, settings: Settings, filters: 
     return materialise(make, key, reuse=settings.load_from_cache_file is not False, in_memory=settings.keep_in_memory)
 
 
-def _noted(results: list[Mapped], notes: dict[str, Any]) -> Iterator[Block]:
+def _noted(results: list[Mapped], notes: Notes) -> Iterator[Block]:
     """A task's blocks, joined where they can be. `notes` learns which columns every one has dropped."""
     for result in results:
         notes["dropped"] = sorted(result.dropped & set(notes.get("dropped", result.dropped)))

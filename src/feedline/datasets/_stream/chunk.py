@@ -21,7 +21,7 @@ from feedline.datasets._formats.formatting import Format, Formatter
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._table.casting import make_lists
 from feedline.datasets._table.gathering import Gatherer
-from feedline.datasets.features import Features, List, Objects, decoding, storage_type
+from feedline.datasets.features import Feature, Features, List, Objects, decoding, storage_type
 from feedline.storage.types import one_array
 
 _OBJECTS = Objects()
@@ -163,7 +163,7 @@ class TableChunk:
         return self.updated(TableChunk.of(block.table, block.features))
 
     def decoding(self, enable: bool) -> TableChunk:
-        return TableChunk(self.columns, decoding(self.features, enable), self.length)
+        return TableChunk(self.columns, {n: decoding(kind, enable) for n, kind in self.features.items()}, self.length)
 
     def conformed(self, features: Features) -> TableChunk:
         return TableChunk.of(self.block().conform(features), features)
@@ -220,7 +220,7 @@ class TableChunk:
             }
             joined = {name: pa.chunked_array(arrays[name], first.stored(name).type) for name in first.columns}
             return cls(joined, first.features, length)
-        columns, features = dict[str, Cells](), {}
+        columns, features = dict[str, Cells](), dict[str, Feature]()
         for name in dict.fromkeys(itertools.chain.from_iterable(chunk.columns for chunk in chunks)):
             kinds = [chunk.features[name] for chunk in chunks if name in chunk.columns]
             if any(type(kind) is Objects for kind in kinds):
@@ -240,14 +240,14 @@ class TableChunk:
     def nested(self, size: int) -> TableChunk:
         """Each `size` rows as one row of lists."""
         offsets = np.append(np.arange(0, self.length, size), self.length)
-        columns, features = dict[str, Cells](), dict[str, Any]()
+        columns, features = dict[str, Cells](), dict[str, Feature]()
         for name, cells in self.filled().columns.items():
             if isinstance(cells, list):
                 columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]
                 features[name] = _OBJECTS
             else:
-                features[name] = List(self.features[name])
-                columns[name] = pa.chunked_array([make_lists(offsets, one_array(cells), features[name], None)])
+                features[name] = listed = List(self.features[name])
+                columns[name] = pa.chunked_array([make_lists(offsets, one_array(cells), listed, None)])
         return TableChunk(columns, features, len(offsets) - 1)
 
 

@@ -176,7 +176,7 @@ def file_shards(
     builder: str, files: Sequence[DataFile], options: dict[str, object], features: Features | None
 ) -> Shards[TableChunk]:
     reader = make_reader(builder, options, features)
-    counted = builder == "parquet" and reader.filters is None and all(file.seeks for file in files)
+    counted = isinstance(reader, ParquetReader) and reader.filters is None and all(file.seeks for file in files)
     return (ParquetShards if counted else FileShards)(builder, files, reader, features)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from feedline.datasets.features import (
     ArrayND,
     Audio,
     ClassLabel,
+    Feature,
     Image,
     LargeList,
     List,
@@ -75,7 +75,7 @@ def _value(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return result
 
 
-def cast(array: pa.Array, feature: Any) -> pa.Array:
+def cast(array: pa.Array, feature: Feature) -> pa.Array:
     if isinstance(array.type, pa.BaseExtensionType):
         array = array.storage
     if pa.types.is_null(array.type):
@@ -99,10 +99,10 @@ def cast(array: pa.Array, feature: Any) -> pa.Array:
         return make_lists(offsets, cast(values, feature.feature), feature, null_mask(array))
     if isinstance(feature, Mapping):
         return _struct(array, feature)
-    return array if array.type == feature.pa_type else _value(array, feature.pa_type)
+    return array if array.type == (kind := storage_type(feature)) else _value(array, kind)
 
 
-def _struct(array: pa.Array, feature: Mapping[str, Any]) -> pa.Array:
+def _struct(array: pa.Array, feature: Mapping[str, Feature]) -> pa.Array:
     if is_list(array.type) and pa.types.is_struct(array.type.value_type):  # Dicts in a list, for a dict of lists.
         offsets, values = list_parts(array)
         columns = [make_lists(offsets, column, List(from_type(column.type)), None) for column in values.flatten()]
@@ -116,7 +116,9 @@ def _struct(array: pa.Array, feature: Mapping[str, Any]) -> pa.Array:
     return pa.StructArray.from_arrays(children, list(feature), mask=null_mask(array)) if children else array
 
 
-def cast_column(column: Any, feature: Any, where: str, first_row: int = 0, advice: str = "") -> pa.ChunkedArray:
+def cast_column(
+    column: pa.Array | pa.ChunkedArray, feature: Feature, where: str, first_row: int = 0, advice: str = ""
+) -> pa.ChunkedArray:
     chunks = []
     for chunk in getattr(column, "chunks", [column]):
         try:

@@ -5,20 +5,23 @@ Arrow's own `take` first joins all the chunks, which copies the column and overf
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.core.batch import Indices
-from feedline.core.deferred import Deferred
-from feedline.core.host import callers
+from feedline.core.deferred import Deferred, has_torch
 from feedline.core.memory import buffers
 
 gather = Deferred("feedline.kernels.gather")  # Numba takes as long to import as all else that a table needs.
 
 _NARROW_LIMIT = 2**31 - 1
+_preloads = ContextVar("preloads", default=True)
 
 
 class _TooLarge(Exception):
@@ -119,9 +122,22 @@ def _load_kernels() -> None:
 
 
 def _before_fork() -> None:
-    """A loader's workers inherit the kernels, or each would take a third of a second to load them in every epoch."""
-    if callers("torch.utils.data.", "feedline.data."):
+    """Any fork of a process that has torch may start a loader's workers, so the kernels are loaded first.
+
+    Otherwise each worker would take a third of a second to load them, in every epoch.
+    """
+    if has_torch() and _preloads.get():
         _load_kernels()
+
+
+@contextlib.contextmanager
+def forking_without_kernels() -> Iterator[None]:
+    """For workers that start only once, and so gain nothing by inheriting kernels that they may never need."""
+    token = _preloads.set(False)
+    try:
+        yield
+    finally:
+        _preloads.reset(token)
 
 
 os.register_at_fork(before=_before_fork)

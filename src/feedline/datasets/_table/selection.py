@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.core.batch import Indices
 from feedline.core.indexed import as_indices, in_range
+from feedline.core.names import Names
 from feedline.datasets._table.table import Rows, Table
 
 STRATEGIES = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")
 _DRAWS = 1000  # Sources are drawn this many at a time.
 
 
-def rows_of(key: Any, length: int) -> Rows:
+def is_one_row(key: object) -> TypeGuard[SupportsIndex]:
+    """Arrays and tensors have `__index__` whatever their shape, so their dimensions are looked at too."""
+    return hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
+
+
+def rows_of(key: object, length: int) -> Rows:
     """A slice, or anything that holds row numbers, checked against the length."""
     if isinstance(key, slice):
         key = range(length)[key]
@@ -26,8 +33,8 @@ def rows_of(key: Any, length: int) -> Rows:
         return key
     if not isinstance(key, Iterable) or isinstance(key, str):
         raise TypeError(f"Rows are picked by a number, a slice or a list of numbers, not by {key!r:.60}")
-    values = key if hasattr(key, "__len__") else list(key)
-    if len(values) == 0:  # type: ignore[arg-type]
+    values = key if isinstance(key, Sized) else list(key)
+    if len(values) == 0:
         return range(0)
     indices = as_indices(values)
     if indices is None:
@@ -56,7 +63,7 @@ def shard(length: int, count: int, index: int, contiguous: bool) -> Rows:
     return range(size * index + min(index, extra), size * (index + 1) + min(index + 1, extra))
 
 
-def sort_order(table: Table, names: Any, reverse: bool | Sequence[bool], null_placement: str) -> Indices:
+def sort_order(table: Table, names: Names, reverse: bool | Sequence[bool], null_placement: str) -> Indices:
     names = table.check(names)
     flags = [reverse] * len(names) if isinstance(reverse, bool) else list(reverse)
     placement = {"first": "at_start", "last": "at_end"}.get(null_placement, null_placement)
@@ -69,7 +76,7 @@ def sort_order(table: Table, names: Any, reverse: bool | Sequence[bool], null_pl
 def split_sizes(length: int, train: float | None, test: float | None) -> tuple[int, int]:
     """From counts or fractions. A test fraction is rounded up, and a training one down."""
 
-    def count(name: str, size: Any, rounding: Any) -> int:
+    def count(name: str, size: float, rounding: Callable[[float], int]) -> int:
         if not 0 < size < (1 if isinstance(size, float) else length):
             raise ValueError(f"{name} must be a fraction between 0 and 1, or a count below {length}, not {size}.")
         return rounding(size * length) if isinstance(size, float) else operator.index(size)
@@ -112,7 +119,13 @@ def stratified(labels: np.ndarray, n_train: int, n_test: int, rng: np.random.Gen
 
 
 def train_test(
-    length: int, train: float | None, test: float | None, shuffle: bool, labels: Any, seed: int | None, generator: Any
+    length: int,
+    train: float | None,
+    test: float | None,
+    shuffle: bool,
+    labels: pa.ChunkedArray | None,
+    seed: int | None,
+    generator: np.random.Generator | None,
 ) -> tuple[Rows, Rows]:
     n_train, n_test = split_sizes(length, train, test) if length else (0, 0)
     if labels is not None and (labels.null_count or not shuffle):

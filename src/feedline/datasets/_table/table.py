@@ -11,9 +11,9 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ from feedline.core.digest import digest
 from feedline.core.names import checked
 from feedline.datasets._table.casting import cast
 from feedline.datasets._table.gathering import Gatherer
-from feedline.datasets.features import Features, from_type
+from feedline.datasets.features import Feature, Features, from_type
 from feedline.storage.formats.arrow import map_table
 from feedline.storage.types import plain
 
@@ -82,7 +82,7 @@ class OnDisk:
         """`cp -p` and `tar` set the time of modification, but nothing can set the time of the last change."""
         return digest([self._version, self._status.st_ctime_ns])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return OnDisk, (self.path, self._version)
 
     def __deepcopy__(self, memo: object) -> OnDisk:
@@ -101,7 +101,7 @@ class Temporary(OnDisk):
         """By content, so that a step which is computed every time does not keep the next one out of the cache."""
         return hash_table(self.table)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickle may outlive the file, so it holds the rows, unless each worker would then get a large copy."""
         if self._status.st_size <= _PICKLED_BYTES:
             return InMemory, (self.table,)
@@ -130,7 +130,7 @@ class ColumnData:
         self.parts = tuple(parts)
         self.length = sum(len(holder.table) for holder, _ in self.parts) if length is None else length
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ColumnData, (self.parts, self.length)
 
     @functools.cached_property
@@ -189,6 +189,8 @@ def as_array(rows: Rows) -> Indices:
 
 @dataclass(frozen=True, eq=False)
 class View:
+    """A column as a table sees it: the stored values, and an index that picks and orders them."""
+
     store: ColumnData
     index: Rows
 
@@ -215,7 +217,9 @@ class View:
 
 
 class Table:
-    def __init__(self, views: Mapping[str, View], features: Mapping[str, Any]) -> None:
+    """Columns of one length, with their features."""
+
+    def __init__(self, views: Mapping[str, View], features: Mapping[str, Feature]) -> None:
         self.views, self.features = dict(views), Features({name: features[name] for name in views})
         self.length = next((len(view.index) for view in views.values()), 0)
 
@@ -231,7 +235,7 @@ class Table:
     def __len__(self) -> int:
         return self.length
 
-    def check(self, names: Any) -> list[str]:
+    def check(self, names: str | Iterable[str]) -> list[str]:
         """`names`, one or several, as a list."""
         return checked(names, self.views)
 
@@ -274,7 +278,7 @@ class Table:
 
 def concatenate(tables: Sequence[Table]) -> Table:
     """Tables with the same features, end to end, without a copy and without a look at their chunks."""
-    views, joined = {}, dict[tuple[Any, ...], Rows]()
+    views, joined = {}, dict[tuple[tuple[range | int, int], ...], Rows]()
     for name in tables[0].views:
         parts = [table.views[name] for table in tables]
         is_whole = all(isinstance(part.index, range) and len(part.index) == part.store.length for part in parts)

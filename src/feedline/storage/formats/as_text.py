@@ -9,7 +9,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +21,7 @@ _SHORT_BYTES = 64 << 10
 _FORMULA = r"^([-=+@\t\r])"
 
 
-def _other(value: Any) -> str:
+def _other(value: object) -> str:
     """For a value that JSON has no type for."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
@@ -36,7 +35,7 @@ def text_of(cells: pa.Array) -> pa.Buffer:
     return data[edges[0] : edges[-1]]
 
 
-def _joined(*parts: Any) -> pa.Array:
+def _joined(*parts: pa.Array | str) -> pa.Array:
     """Null wherever a part is."""
     return pc.binary_join_element_wise(*(pa.scalar(p, _TEXT) if type(p) is str else p for p in (*parts, "")))
 
@@ -127,7 +126,7 @@ class CsvText:
             return pc.replace_substring_regex(array.cast(_TEXT), _FORMULA, r"'\1", max_replacements=1)
         if pa.types.is_integer(kind) or is_text(kind):
             return array.cast(_TEXT)
-        write: Any = _other if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) else str
+        write: Callable[[object], str] = _other if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) else str
         if pa.types.is_nested(kind):
             write = json.JSONEncoder(ensure_ascii=False, default=_other).encode
         return pa.array([None if cell is None else write(cell) for cell in array.to_pylist()], _TEXT)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 import pyarrow as pa
 from pyarrow import compute as pc
 
 from feedline.storage.files import DataFile
 from feedline.storage.formats.csv_cells import CsvCells
-from feedline.storage.formats.csv_layout import Layout, sniff
+from feedline.storage.formats.csv_layout import Layout, Quoting, sniff
 from feedline.storage.formats.csv_types import Kind, least_kind, number_with_comma, parse, parse_columns
 from feedline.storage.formats.encodings import SAMPLE_BYTES
 from feedline.storage.types import first_failure, one_array
@@ -40,16 +40,16 @@ class CsvReader:
     sep: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
-    header: Any = "infer"
+    header: int | Literal["infer"] | None = "infer"
     names: Sequence[str] | None = None
     column_names: Sequence[str] | None = None
-    usecols: Sequence[Any] | None = None
+    usecols: Sequence[str | int] | None = None
     skiprows: int = 0
     decimal: str | None = None
     thousands: str | None = None
     quotechar: str = '"'
     escapechar: str | None = None
-    quoting: int = 0
+    quoting: Quoting = 0
     na_values: Sequence[str] | str | None = None
     text_columns: Sequence[str] = ()  # Those that `features=` declares as text.
 

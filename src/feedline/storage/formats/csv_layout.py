@@ -8,10 +8,11 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from feedline.storage.formats.encodings import detect_encoding
 
+Quoting = Literal[0, 1, 2, 3]  # The QUOTE_ constants of `csv`.
 SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 50
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
@@ -83,7 +84,7 @@ def sniff(
     encoding: str | None = None,
     separator: str | None = None,
     rows_above: int | None = None,
-    quoting: Any = csv.QUOTE_MINIMAL,
+    quoting: Quoting = csv.QUOTE_MINIMAL,
 ) -> Layout:
     """`sample` is the file's first SAMPLE_BYTES. The other arguments are what the user has stated."""
     encoding = encoding or detect_encoding(sample, name)

@@ -114,7 +114,7 @@ class JsonReader:
         first = list(itertools.islice(blocks, 1))
         opening = re.match(rb"\s*([^\r\n]*)", first[0][0] if first else b"")[1].strip()  # type: ignore[index]
         if not rows and (self.field is not None or not (opening.startswith(b"{") and opening.endswith(b"}"))):
-            document = whole((block for block, _ in itertools.chain(first, blocks)), f"The JSON document {file}")
+            document = whole((block for block, _ in itertools.chain(first, blocks)), f"The JSON document {file}", b"")
             yield from numbered(self._document(document, file), start)
             return
         names: dict[str, None] = {}  # In the order of their first appearance, which Arrow does not keep for `strings`.

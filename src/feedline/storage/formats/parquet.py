@@ -7,7 +7,7 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import parquet as pq
@@ -101,7 +101,9 @@ class ParquetReader:
                 ranges[-1][1] = start + column.total_compressed_size
         return sorted(ranges)
 
-    def _open(self, stream: Any, file: DataFile, footer: pq.FileMetaData, number: int) -> pq.ParquetFile:
+    def _open(
+        self, stream: IO[bytes] | _Fetched, file: DataFile, footer: pq.FileMetaData, number: int
+    ) -> pq.ParquetFile:
         if isinstance(stream, RemoteFile) and file.remote is not None:
             stream = _Fetched(stream, file.remote.size, self._ranges(footer.row_group(number)))
         return pq.ParquetFile(stream, metadata=footer, pre_buffer=False)
@@ -126,7 +128,7 @@ class ParquetReader:
         fragment = dataset.ParquetFileFormat().make_fragment(pa.BufferReader(sink.getvalue()))
         return [group.id for group in fragment.subset(pq.filters_to_expression(self.filters)).row_groups]
 
-    def _batches(self, file: DataFile, footer: pq.FileMetaData, number: int, whole: Any) -> Iterator[pa.Table]:
+    def _batches(self, file: DataFile, footer: pq.FileMetaData, number: int, whole: bytes | None) -> Iterator[pa.Table]:
         group = footer.row_group(number)
         # Dictionaries can make the decoded size many times the stored one, hence the cap on rows.
         rows = min(max(group.num_rows * _BLOCK_BYTES // max(group.total_byte_size, 1), 1), 1 << 16)

@@ -6,9 +6,9 @@ import io
 import json
 import posixpath
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from feedline.storage.types import array_of
 _BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 1000
 _MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _FEATURES = dict.fromkeys(IMAGES, "Image") | dict.fromkeys(AUDIO, "Audio")
-_DECODERS: dict[str, Any] = {
+_DECODERS: dict[str, Callable[[bytes], object]] = {
     "json": json.loads,
     "npy": lambda data: np.load(io.BytesIO(data), allow_pickle=False).tolist(),
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
@@ -32,7 +32,7 @@ _DECODERS: dict[str, Any] = {
 class _Forward:
     """What `tarfile` needs, over a stream that cannot seek."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._position, self.last = stream, 0, b""
 
     def read(self, size: int) -> bytes:
@@ -85,7 +85,7 @@ def _samples(file: DataFile, start: int) -> Iterator[_Sample]:
             yield sample
 
 
-def _cell(data: bytes | None, path: str, media: bool, file: DataFile) -> Any:
+def _cell(data: bytes | None, path: str, media: bool, file: DataFile) -> object:
     if media:
         return {"bytes": data, "path": path} if data else None
     try:
@@ -95,7 +95,7 @@ def _cell(data: bytes | None, path: str, media: bool, file: DataFile) -> Any:
 
 
 def _table(samples: list[_Sample], file: DataFile) -> pa.Table:
-    columns, features = dict[str, Any](), dict[str, Any]()
+    columns, features = dict[str, pa.Array](), dict[str, dict[str, str]]()
     for name in dict.fromkeys(name for _, _, files in samples for name in files):
         extension = "." + name.rpartition(".")[2]
         media = _FEATURES.get(extension)
