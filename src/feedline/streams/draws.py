@@ -9,7 +9,6 @@ import random
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from feedline.core.digest import digest
 from feedline.core.keys import UserSeeds, draw_seed
@@ -28,16 +27,6 @@ class FollowingUser(generators.Private):
 
     So a program that seeds only `random` repeats, and ranks draw alike exactly if the user has seeded them alike.
     """
-
-    @classmethod
-    def of(cls, seeds: UserSeeds) -> FollowingUser:
-        outer = generators.take()
-        random.seed(seeds.python)
-        np.random.seed(seeds.numpy % 2**32)
-        torch.default_generator.manual_seed(seeds.torch)
-        private = cls(generators.take())
-        generators.restore(outer)
-        return private
 
     def __exit__(self, *error: object) -> None:
         before = self.state

@@ -16,7 +16,7 @@ import random
 import struct
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
@@ -164,13 +164,22 @@ def snapshot() -> Snapshot:
     return state
 
 
-def seed(*parts: int) -> None:
-    """Seed all three, each differently: NumPy and torch would give the same stream for the same number."""
+def _seeds_from(parts: tuple[int, ...]) -> tuple[int, int, int]:
+    """Each generator gets another, since NumPy and torch would give the same stream for the same number."""
     digest = hashlib.blake2b(b"%d," * len(parts) % parts, digest_size=20).digest()
     for_python, for_torch, for_numpy = struct.unpack("<QQI", digest)
+    return for_python, for_numpy, for_torch >> 1
+
+
+def _seed_each(for_python: int, for_numpy: int, for_torch: int) -> None:
     _python.seed(for_python)
-    np.random.seed(for_numpy)
-    _torch.manual_seed(for_torch >> 1)
+    np.random.seed(for_numpy % 2**32)
+    _torch.manual_seed(for_torch)
+
+
+def seed(*parts: int) -> None:
+    """Seed all three from these numbers."""
+    _seed_each(*_seeds_from(parts))
 
 
 class Private:
@@ -180,12 +189,18 @@ class Private:
         self.state = state
 
     @classmethod
-    def seeded(cls, *parts: int) -> Private:
+    def of(cls, seeds: tuple[int, int, int]) -> Self:
+        """The state that these seeds for Python, NumPy and torch give. The global generators stay as they are."""
         outer = take()
-        seed(*parts)
+        _seed_each(*seeds)
         private = cls(take())
         restore(outer)
         return private
+
+    @classmethod
+    def seeded(cls, *parts: int) -> Self:
+        """The state that `seed` gives for these numbers."""
+        return cls.of(_seeds_from(parts))
 
     def __enter__(self) -> None:
         self._outer = take()

@@ -11,7 +11,6 @@ import copy
 import functools
 import hashlib
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, ChainDataset, IterDataPipe, graph, graph_settings
 
+from feedline.core.deferred import is_instance
 from feedline.core.digest import digest
 from feedline.core.errors import locate
 from feedline.core.torch_private import unwrap_pipe
@@ -53,7 +53,7 @@ class Report(NamedTuple):
 
 def _restarts_from_state(dataset: object) -> bool:
     """Hugging Face's streams start every later pass from a loaded state too, which would lose their first rows."""
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    return is_instance(dataset, "datasets", "IterableDataset")
 
 
 @dataclass
