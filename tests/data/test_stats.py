@@ -63,7 +63,7 @@ def test_it_tells_waiting_from_training(clock, kind, step, bottleneck):
     assert (stats.seconds, stats.samples_per_second) == (21 + 6 * step, 21 / (21 + 6 * step))
     assert stats.waiting_share == pytest.approx(21 / stats.seconds)
     assert next(iter(stats.stages.values())) == pytest.approx(21)
-    assert stats.verdict.startswith(bottleneck) or (step == 1 and stats.first_batch_seconds > 10)
+    assert stats.verdict.startswith(bottleneck)
     assert stats.verdict in repr(stats)
 
 

@@ -16,7 +16,7 @@ from feedline.datapipes._items import copied
 from feedline.datapipes._plannable import Plannable, inputs_of, own_items, own_method
 from feedline.datapipes._steps.ops import Op
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._steps.user_iterator import Conduct, Opaque
+from feedline.datapipes._steps.user_iterator import Conduct, UserIterator
 from feedline.datapipes._types import T
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Plan
@@ -42,7 +42,7 @@ def _examined(source: T, setting: Setting) -> tuple[T, Conduct]:
 
 def plan_iterable(
     source: Iterable[T], setting: Setting, copy: Callable[[Iterable[T]], Iterable[T]] = lambda same: same
-) -> Opaque:
+) -> UserIterator:
     """Anything but a pipe of ours. The pipes of torch's are told all that its loader would tell them."""
     twin, conduct = _examined(source, setting)
     seed_it = shard_it = None
@@ -51,7 +51,7 @@ def plan_iterable(
         seed_it = functools.partial(_seed_stock_pipe, twin)
         if any(hasattr(each, "apply_sharding") for each in graph_settings.get_all_graph_pipes(traverse_dps(twin))):
             shard_it = functools.partial(graph_settings.apply_sharding, twin)
-    return Opaque(type(source).__name__, lambda: copy(twin), setting, conduct, (), seed_it, shard_it)
+    return UserIterator(type(source).__name__, lambda: copy(twin), setting, conduct, (), seed_it, shard_it)
 
 
 def _seed_stock_pipe(pipe: stock.IterDataPipe[object], seed: int) -> None:
@@ -98,6 +98,6 @@ def plan_custom(pipe: Plannable, setting: Setting) -> Plan:
     setting = setting.but(given={**setting.given, **given})
     twin, conduct = _examined(pipe, setting)
     seed_it, shard_it = own_method(twin, "set_seed"), own_method(twin, "apply_sharding")
-    return Opaque(
+    return UserIterator(
         type(pipe).__name__, functools.partial(_start, twin), setting, conduct, tuple(given), seed_it, shard_it
     )

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Self
 
-from feedline.datapipes._types import NamedStream, Stream
+from feedline.datapipes._types import FileObject, NamedFile
 from feedline.storage.formats.encodings import SAMPLE_BYTES, detect_encoding
 from feedline.storage.remote import redact
 
@@ -58,7 +58,7 @@ class File:
                 self.close()
                 self._position = position
 
-    def release(self) -> Stream:
+    def release(self) -> FileObject:
         """The real file, which is now the caller's to close."""
         file = self.file_obj
         self._file = None
@@ -110,22 +110,22 @@ def as_text(
     return io.TextIOWrapper(buffered, "utf-8-sig" if marked else encoding, errors, newline)
 
 
-def name_and_stream(item: object, pipe: str) -> NamedStream:
+def name_and_stream(item: object, pipe: str) -> NamedFile:
     if not isinstance(item, tuple) or len(item) != 2 or isinstance(item[1], str | bytes):
         raise TypeError(f"{pipe} takes pairs of a name and an open file, as open_files gives them, not {item!r:.100}")
     return item
 
 
-def _real_file(stream: Stream | File) -> Stream:
+def _real_file(stream: FileObject | File) -> FileObject:
     return stream.release() if isinstance(stream, File) else stream
 
 
 class Lease:
     """A stream's real file, which is closed when nothing holds this any more."""
 
-    file: Stream
+    file: FileObject
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: FileObject) -> None:
         self.file = _real_file(stream)
 
     def __del__(self) -> None:
@@ -145,7 +145,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading(name: str, stream: Stream) -> Iterator[Stream]:
+def reading(name: str, stream: FileObject) -> Iterator[FileObject]:
     """Give the stream's real file, name it in errors, and close it afterwards."""
     with naming(name), contextlib.closing(_real_file(stream)) as file:
         yield file

@@ -38,12 +38,15 @@ class DataChunk(list[T]):
 
     @property
     def items(self) -> list[T]:
+        """The items as a plain list."""
         return list(self)
 
     def raw_iterator(self) -> Iterator[T]:
+        """The same as `iter(self)`."""
         return iter(self)
 
     def as_str(self, indent: str = "") -> str:
+        """The items in brackets, each as `str` shows it."""
         return f"{indent}[{', '.join(map(str, self))}]"
 
 

@@ -15,7 +15,7 @@ from feedline.core.stream import Context
 from feedline.datapipes._plannable import Plannable, inputs_of
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._stateful_loader import stateful_pass
-from feedline.datapipes._steps.basic import Marker, has_mark
+from feedline.datapipes._steps.basic import PassThrough, has_shard_point
 from feedline.datapipes._steps.lazy import lazily, seeded
 from feedline.datapipes._steps.user_iterator import shuffles
 from feedline.datapipes._user_code import UserCode
@@ -24,7 +24,7 @@ from feedline.streams.plan import Local, Part, Plan
 
 
 @dataclass(frozen=True, eq=False)
-class Synced(Marker, Local):
+class Synced(PassThrough, Local):
     """Asks whoever delivers the items to stop with the first rank that runs out."""
 
     rank_sync: RankSync
@@ -66,7 +66,7 @@ def _plan_here(pipe: Plannable, natively: bool, user: UserCode) -> Plan:
     worker, rank = divmod(number, world)
     setting = Setting(rank=rank, world=world, workers=workers, divided=total > 1, user=user)
     plan = setting.plan(pipe, natively)
-    if world > 1 and has_mark(plan):
+    if world > 1 and has_shard_point(plan):
         refuse_second_split("sharding_filter")
     return plan.split(Part(worker, workers, of_ranks=False)) if workers > 1 else plan
 
@@ -78,7 +78,7 @@ def _context_here(pipe: Plannable, plan: Plan, seed: int) -> Context:
     """
     info, common = stock.get_worker_info(), seed
     total, number = pipe._told.get("apply_sharding") or (1, 0)
-    if info is not None and total > info.num_workers and not has_mark(plan):
+    if info is not None and total > info.num_workers and not has_shard_point(plan):
         common = derive(seed, info.seed - info.id)
     return Context(shuffle_seed=seed, key=derive(common, number), common=common, seeds=False)
 

@@ -11,16 +11,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self
 
-from feedline.datapipes._passes import (
-    iterate,
-)
+from feedline.datapipes._passes import iterate
 from feedline.datapipes._plannable import Plannable, inputs_of
 from feedline.datapipes._setting import Setting
 from feedline.datapipes._stateful_loader import offer_state
 from feedline.datapipes._steps.basic import Shuffle
 from feedline.datapipes._steps.lazy import END
 from feedline.datapipes._steps.ops import enclosing
-from feedline.datapipes._steps.user_iterator import Opaque
+from feedline.datapipes._steps.user_iterator import UserIterator
 from feedline.datapipes._types import T_co
 
 Method = Callable[..., Any]  # One that a user has written for a pipe, or our wrapper of that.
@@ -103,7 +101,9 @@ class Pipe(Plannable, Generic[T_co]):
 
     def set_shuffle(self, shuffle: bool = True) -> Self:
         """Switch the shuffles up to here on or off, as a loader's `shuffle=` does."""
-        if shuffle and not any(isinstance(step, Shuffle | Opaque) for step in Setting(shuffle=True).plan(self).walk()):
+        if shuffle and not any(
+            isinstance(step, Shuffle | UserIterator) for step in Setting(shuffle=True).plan(self).walk()
+        ):
             warnings.warn("shuffle=True only switches a pipe's .shuffle() on, and this one has none.", stacklevel=2)
         return self._tell("set_shuffle", shuffle)
 

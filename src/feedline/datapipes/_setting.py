@@ -10,7 +10,7 @@ from typing import Any
 from feedline.core.user_code.effects import effects_of
 from feedline.datapipes._custom import plan_custom, plan_iterable
 from feedline.datapipes._plannable import Plannable, is_custom
-from feedline.datapipes._steps.basic import has_mark
+from feedline.datapipes._steps.basic import has_shard_point
 from feedline.datapipes._steps.branches import Hub
 from feedline.datapipes._steps.ops import NO_HABITS, Habits
 from feedline.datapipes._types import T
@@ -20,7 +20,10 @@ from feedline.streams.plan import Plan
 
 @dataclass(frozen=True)
 class Setting:
-    """What a plan depends on, apart from its pipe."""
+    """What a plan depends on, apart from its pipe.
+
+    It is handed from the end of a chain towards its sources, so a pipe can tell its inputs what follows them.
+    """
 
     shuffle: bool | None = None
     rank: int = 0
@@ -34,7 +37,7 @@ class Setting:
     running: bool = False  # Whether the pass has begun, and a user's pipe asks for the plan.
     plain: bool = False  # Asks for the plan of version 0.1, which took no function to keep state.
     given: Mapping[int, Plan] = field(default_factory=dict)  # Plans that are made already, by their pipes' ids.
-    branches: dict[Hub, set[int]] = field(default_factory=dict)  # Those that have been planned, by their hubs.
+    branches: dict[Hub, set[int]] = field(default_factory=dict)  # The planned branches of each fork or demux.
     user: UserCode = field(default_factory=UserCode)
     _numbers: dict[int, tuple[int, Plannable]] = field(default_factory=dict)
 
@@ -48,7 +51,7 @@ class Setting:
             return function, NO_HABITS
         effects = effects_of(function)
         keeps_state = self.user.note(effects)
-        per_worker = self.workers > 1 and not self.filtered and any(map(has_mark, upstream))
+        per_worker = self.workers > 1 and not self.filtered and any(map(has_shard_point, upstream))
         in_order = (keeps_state and not per_worker) or (self.filtered and effects.holds_objects)
         habits = Habits(
             keeps_state, in_order, keeps_state or effects.holds_arrays, effects.reads_settings, effects.may_draw
@@ -74,7 +77,10 @@ class Setting:
         return number
 
     def plan(self, source: Iterable[object], natively: bool = False) -> Plan:
-        """`natively` passes over a user's `__iter__`, for when that has called `super().__iter__()`."""
+        """The plan of any input.
+
+        `natively` passes over a user's `__iter__`, for when that has called `super().__iter__()`.
+        """
         if not isinstance(source, Plannable):
             return plan_iterable(source, self)
         if id(source) in self.given and not natively:

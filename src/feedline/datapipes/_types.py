@@ -13,12 +13,12 @@ T_co = TypeVar("T_co", covariant=True)
 
 Fields = Hashable | list[int] | list[str]  # The index or key of one field of an item, or a list or tuple of them.
 Path = str | PathLike[str]
-Stream = IO[Any]  # The mode that it was opened in says whether it gives text or bytes.
-NamedStream = tuple[str, Stream]
+FileObject = IO[Any]  # The mode that it was opened in says whether it gives text or bytes.
+NamedFile = tuple[str, FileObject]
 NamedBinary = tuple[str, IO[bytes]]
 
 
-class Indexable(Protocol[T_co]):
+class RandomAccess(Protocol[T_co]):
     """A list, a dict, an array or a dataset."""
 
     def __getitem__(self, key: Any, /) -> T_co: ...

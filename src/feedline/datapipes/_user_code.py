@@ -19,7 +19,10 @@ _passes = itertools.count()
 
 
 class UserCode:
-    """With `fresh`, code that keeps state starts from where the user left it, and the pass changes only a copy."""
+    """What one pass has found out about the user's functions and iterables, and the generators that it lends them.
+
+    With `fresh`, code that keeps state starts from where the user left it, and the pass changes only a copy.
+    """
 
     def __init__(self, fresh: bool = False, changes: set[Hashable] | None = None) -> None:
         self.fresh = fresh

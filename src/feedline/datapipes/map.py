@@ -15,10 +15,10 @@ from feedline.datapipes._items import DataChunk, copied
 from feedline.datapipes._passes import iterate_alike
 from feedline.datapipes._portable import Portable
 from feedline.datapipes._setting import Setting
-from feedline.datapipes._steps.basic import Listed, Shuffle, deep_copy
+from feedline.datapipes._steps.basic import FromSequence, Shuffle, deep_copy
 from feedline.datapipes._steps.ops import NO_HABITS, Habits, mapping
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._types import Indexable, T, T_co, U
+from feedline.datapipes._types import RandomAccess, T, T_co, U
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.datapipes.iter.mapping import bound
 from feedline.streams.identity import StepIdentity
@@ -78,11 +78,11 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
         """Item `n` is the `n`th batch."""
         return Batcher(self, batch_size, drop_last, wrapper_class)
 
-    def concat(self, *datapipes: Indexable[U]) -> MapDataPipe[T_co | U]:
+    def concat(self, *datapipes: RandomAccess[U]) -> MapDataPipe[T_co | U]:
         """This pipe's items, and then those of the others."""
         return Concater(self, *datapipes)
 
-    def zip(self, *datapipes: Indexable[object]) -> MapDataPipe[tuple[Any, ...]]:
+    def zip(self, *datapipes: RandomAccess[object]) -> MapDataPipe[tuple[Any, ...]]:
         """Tuples of the items at one index."""
         return Zipper(self, *datapipes)
 
@@ -91,7 +91,7 @@ class MapDataPipe(Portable, stock.MapDataPipe[T_co]):
         return MapToIterConverter(self, indices)
 
 
-def _until_index_error(source: Indexable[T]) -> Iterator[T]:
+def _until_index_error(source: RandomAccess[T]) -> Iterator[T]:
     for index in itertools.count():
         try:
             item = source[index]
@@ -100,7 +100,7 @@ def _until_index_error(source: Indexable[T]) -> Iterator[T]:
         yield item
 
 
-def _keys_of(source: Indexable[object]) -> Sequence[Hashable]:
+def _keys_of(source: RandomAccess[object]) -> Sequence[Hashable]:
     if isinstance(source, MapDataPipe):
         return source._keys()
     return list(source) if isinstance(source, Mapping) else range(len(source))
@@ -109,7 +109,7 @@ def _keys_of(source: Indexable[object]) -> Sequence[Hashable]:
 class SequenceWrapper(MapDataPipe[T]):
     """A list, a dict or a dataset. With `deepcopy`, steps that change items in place leave the original alone."""
 
-    def __init__(self, sequence: Indexable[T], deepcopy: bool = True) -> None:
+    def __init__(self, sequence: RandomAccess[T], deepcopy: bool = True) -> None:
         self.sequence = deep_copy(sequence) if deepcopy else sequence
         self._copies = deepcopy
 
@@ -124,9 +124,11 @@ class SequenceWrapper(MapDataPipe[T]):
 
 
 class Mapper(MapDataPipe[U]):
+    """Calls a function on each item that is asked for. See `MapDataPipe.map`."""
+
     def __init__(
         self,
-        datapipe: Indexable[object],
+        datapipe: RandomAccess[object],
         fn: Callable[..., U],
         *,
         fn_args: Sequence[object] = (),
@@ -148,7 +150,9 @@ class Mapper(MapDataPipe[U]):
 
 @pipe
 class Batcher(MapDataPipe[Any], Generic[T]):
-    datapipe: Indexable[T]
+    """Holds the `n`th batch at index `n`. See `MapDataPipe.batch`."""
+
+    datapipe: RandomAccess[T]
     batch_size: int
     drop_last: bool = False
     wrapper_class: Callable[[list[T]], object] = DataChunk
@@ -167,7 +171,9 @@ class Batcher(MapDataPipe[Any], Generic[T]):
 
 
 class Concater(MapDataPipe[T]):
-    def __init__(self, *datapipes: Indexable[T]) -> None:
+    """Holds the items of several pipes, one pipe after another. See `MapDataPipe.concat`."""
+
+    def __init__(self, *datapipes: RandomAccess[T]) -> None:
         at_least(1, datapipes=len(datapipes))
         self.datapipes = datapipes
 
@@ -184,7 +190,9 @@ class Concater(MapDataPipe[T]):
 
 
 class Zipper(MapDataPipe[tuple[Any, ...]]):
-    def __init__(self, *datapipes: Indexable[object]) -> None:
+    """Holds tuples of the items that several pipes have at one index. See `MapDataPipe.zip`."""
+
+    def __init__(self, *datapipes: RandomAccess[object]) -> None:
         at_least(1, datapipes=len(datapipes))
         self.datapipes = datapipes
 
@@ -264,7 +272,7 @@ def _getter(source: Any, setting: Setting, habits: list[Habits]) -> Callable[[Ha
 class _Through:
     """A sequence whose items come from another function."""
 
-    def __init__(self, source: Indexable[object], get: Callable[[Hashable], object]) -> None:
+    def __init__(self, source: RandomAccess[object], get: Callable[[Hashable], object]) -> None:
         self._source, self._get = source, get
 
     def __getitem__(self, key: Hashable) -> object:
@@ -275,7 +283,9 @@ class _Through:
 
 
 class MapToIterConverter(IterDataPipe[T]):
-    def __init__(self, datapipe: Indexable[T], indices: Sequence[Hashable] | None = None) -> None:
+    """Reads a map pipe in order. See `MapDataPipe.to_iter_datapipe`."""
+
+    def __init__(self, datapipe: RandomAccess[T], indices: Sequence[Hashable] | None = None) -> None:
         self.datapipe = datapipe
         self.indices = _keys_of(datapipe) if indices is None else indices
 
@@ -283,7 +293,7 @@ class MapToIterConverter(IterDataPipe[T]):
         return places
 
     def _plan(self, setting: Setting) -> Plan:
-        places = self._order(Listed(range(len(self)), whole=True), setting)
+        places = self._order(FromSequence(range(len(self)), whole=True), setting)
         habits = [NO_HABITS]
         look_up = functools.partial(_look_up, _getter(self.datapipe, setting, habits), self.indices)
         joint = Habits(*map(any, zip(*habits, strict=True)))
@@ -294,7 +304,9 @@ class MapToIterConverter(IterDataPipe[T]):
 
 
 class Shuffler(MapToIterConverter[T]):
-    def __init__(self, datapipe: Indexable[T], *, indices: Sequence[Hashable] | None = None) -> None:
+    """Reads a map pipe in a new order in each epoch. See `MapDataPipe.shuffle`."""
+
+    def __init__(self, datapipe: RandomAccess[T], *, indices: Sequence[Hashable] | None = None) -> None:
         super().__init__(datapipe, indices)
 
     def _order(self, places: Plan, setting: Setting) -> Plan:

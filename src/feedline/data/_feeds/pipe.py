@@ -29,13 +29,13 @@ from feedline.data._loader.settings import Settings
 from feedline.data._loader.workers import Workers
 from feedline.datapipes._passes import rank_sync_of
 from feedline.datapipes._setting import Setting
-from feedline.datapipes._steps.basic import Pinned, Regroup, has_mark
+from feedline.datapipes._steps.basic import Pinned, Regroup, has_shard_point
 from feedline.datapipes._steps.branches import Seeds
-from feedline.datapipes._steps.holding import Cached, Prefetch, Store
+from feedline.datapipes._steps.holding import Cached, ChunkCache, Prefetch
 from feedline.datapipes._steps.lazy import END, by_chunks, keeps_state, lazily, within
 from feedline.datapipes._steps.ops import NO_HABITS, Op
 from feedline.datapipes._steps.stage import Stage, batched, piecewise, then
-from feedline.datapipes._steps.user_iterator import Opaque, shuffles
+from feedline.datapipes._steps.user_iterator import UserIterator, shuffles
 from feedline.datapipes._types import T
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.running import counting_for
@@ -111,9 +111,13 @@ def _collates_by_user_code(settings: Settings) -> bool:
 
 
 def _ranks_share_seed(settings: Settings, plan: Plan) -> bool:
-    """torch's ranks always do, so user code may divide a shuffle among them. Else a rank can make a pass alone."""
+    """Whether all ranks must use one seed for the pipe's shuffles.
+
+    In torch they always do, so user code may count on that to divide a shuffle among them. Where it cannot matter,
+    the ranks do not wait for one another, and one of them can make a pass alone.
+    """
     may_differ = settings.order_seed is None or any(step.decides_rows for step in plan.walk())
-    return joined_ranks()[1] > 1 and (has_mark(plan) or (shuffles(plan) and may_differ))
+    return joined_ranks()[1] > 1 and (has_shard_point(plan) or (shuffles(plan) and may_differ))
 
 
 def _step_line(step: Plan) -> str:
@@ -136,6 +140,8 @@ class _BatchesOnDemand(PlannedBatches):
 
 
 class PipeFeed(Feed):
+    """Plans the pipe anew for each pass, since a plan depends on the ranks, the workers and the user's code."""
+
     options = frozenset({"stop_together"})
 
     def __init__(self, dataset: Any, resources: Resources) -> None:
@@ -183,11 +189,11 @@ class PipeFeed(Feed):
             self._planned = self._plan(settings)[0]
         return self._planned
 
-    def _stores(self, settings: Settings) -> list[Store]:
-        return [step.store for step in self._latest_plan(settings).walk() if isinstance(step, Cached)]
+    def _caches(self, settings: Settings) -> list[ChunkCache]:
+        return [step.cache for step in self._latest_plan(settings).walk() if isinstance(step, Cached)]
 
     def split(self, settings: Settings) -> tuple[int, int] | None:
-        if joined_ranks()[1] == 1 or not has_mark(plan := self._latest_plan(settings)):
+        if joined_ranks()[1] == 1 or not has_shard_point(plan := self._latest_plan(settings)):
             return None
         dealt = ((step.dealing.rank, step.dealing.world) for step in plan.walk() if isinstance(step, Deal))
         return next(dealt, joined_ranks())
@@ -266,7 +272,7 @@ class PipeFeed(Feed):
         )
 
     def identity(self, settings: Settings) -> Identity:
-        """It goes by the plain plan, so it does not depend on what the functions were found to do."""
+        """It is taken from the plan of version 0.1, which does not depend on what the functions were found to do."""
         if self._identity is None:
             plan = self._latest_plan(settings)
             if any(getattr(step, "in_order", False) or isinstance(step, Pinned) for step in plan.walk()):
@@ -281,7 +287,7 @@ class PipeFeed(Feed):
 
     def save(self, settings: Settings) -> State:
         self._note_draws()
-        return {"caches": [store.seeds for store in self._stores(settings)], "global_generators": self._draws.save()}
+        return {"caches": [cache.seeds for cache in self._caches(settings)], "global_generators": self._draws.save()}
 
     def forget(self) -> None:
         self._planned = self._identity = None
@@ -289,15 +295,15 @@ class PipeFeed(Feed):
     def load(self, settings: Settings, state: State) -> None:
         self._user, self._draws = UserCode(), SharedDraws()
         self._draws.load(state.get("global_generators"))
-        for store, seeds in zip(self._stores(settings), state["caches"], strict=True):
-            store.keep_for(seeds, store.owner if seeds == store.seeds else None)
+        for cache, seeds in zip(self._caches(settings), state["caches"], strict=True):
+            cache.keep_for(seeds, cache.owner if seeds == cache.seeds else None)
 
     def describe(self, settings: Settings) -> Description:
         plan, _ = self._plan(settings)
         steps, placement = list(plan.walk()), self._placement(settings, plan)
         on_workers = [step for step in steps if isinstance(step, Stage) and not step.in_order]
         randomness = same_for_any_worker_count(placement, bool(HeldState(*(step.work for step in on_workers))))
-        replayed = [step.name for step in steps if isinstance(step, Opaque)]
+        replayed = [step.name for step in steps if isinstance(step, UserIterator)]
         buffering = [step.name for step in steps if isinstance(step, Regroup) and not step.within_files]
         threaded = any(s.work or s.decides_rows for step in steps if isinstance(step, Prefetch) for s in step.walk())
         resume = "yes"
@@ -314,7 +320,7 @@ class PipeFeed(Feed):
         if apart := [step.describe() for step in on_workers if step.keeps_state]:
             randomness = f"no: each worker has its own state for {' and '.join(apart)}, after the sharding_filter"
         once = "yes" + "; drop_last leaves out the remainder" * settings.drop_last
-        if joined_ranks()[1] > 1 and not has_mark(plan):
+        if joined_ranks()[1] > 1 and not has_shard_point(plan):
             once += "; every rank gets every item, since there is no sharding_filter"
         promises = {"each sample once": once, "same for any worker count": randomness, "exact resume": resume}
         promises["resume on other ranks"] = "no"

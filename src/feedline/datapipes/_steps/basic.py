@@ -1,4 +1,4 @@
-"""The pipes' smaller steps: sources, marks, shuffles, and steps that change the number of items."""
+"""The pipes' smaller steps: sources, shard points, shuffles, and steps that change the number of items."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from feedline.streams.plan import Local, Part, Plan, Shuffling, Step, Stride, Wi
 from feedline.streams.replay import replayed
 from feedline.streams.steps import key_of
 
-_LISTED_ITEMS = 1024
+_SEQUENCE_CHUNK_ITEMS = 1024
 
 
 def deep_copy(value: T, memo: dict[int, object] | None = None) -> T:
@@ -41,7 +41,7 @@ def deep_copy(value: T, memo: dict[int, object] | None = None) -> T:
 
 
 @dataclass(frozen=True, eq=False)
-class Listed(Plan):
+class FromSequence(Plan):
     """The items of a sequence, copied if `copies` is set. With `whole`, the sequence is a range, and is one chunk."""
 
     sequence: Any
@@ -66,7 +66,7 @@ class Listed(Plan):
             return
         if self.copies and type(sequence) is list:
             sequence = sequence.copy()  # What happens to the list from now on is for the next pass.
-        step = max(min(CHUNK_BYTES // (size_of(sequence[0]) + 1), _LISTED_ITEMS), 1)
+        step = max(min(CHUNK_BYTES // (size_of(sequence[0]) + 1), _SEQUENCE_CHUNK_ITEMS), 1)
         start = cursor or 0
         while start < len(sequence):  # A list that is not copied may grow.
             part = sequence[start : start + step]
@@ -79,7 +79,7 @@ class Listed(Plan):
         return by_chunks(self, context) if self.copies and type(self.sequence) is not range else iter(self.sequence)
 
 
-class Marker(Step):
+class PassThrough(Step):
     """A step that passes its items on as they are, and tells something by where it stands."""
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
@@ -89,7 +89,7 @@ class Marker(Step):
         return lazily(self.upstream, context)
 
 
-class Mark(Marker):
+class ShardPoint(PassThrough):
     """Where a `sharding_filter` stands, which is where torch's workers divide the items."""
 
     divides = True
@@ -101,14 +101,15 @@ class Mark(Marker):
         return "sharding_filter"
 
 
-def marked(upstream: Plan) -> Plan:
-    """The mark goes before a stage that ends here, so that the stage is shared out too, and can go on."""
+def with_shard_point(upstream: Plan) -> Plan:
+    """The point goes before a stage that ends here, so that workers share that stage and later ops can join it."""
     if isinstance(upstream, Stage) and not upstream.in_order:
-        return upstream.over(Mark(upstream.upstream))
-    return Mark(upstream)
+        return upstream.over(ShardPoint(upstream.upstream))
+    return ShardPoint(upstream)
 
 
-def has_mark(plan: Plan) -> bool:
+def has_shard_point(plan: Plan) -> bool:
+    """Whether it has a `sharding_filter`, or a user's pipe that divides its items when it is told to."""
     return any(getattr(step, "divides", False) for step in plan.walk())
 
 
@@ -132,14 +133,14 @@ class Shuffle(Window):
 
     def split(self, part: Part) -> Plan:
         """Workers mix best if they all shuffle everything alike. They do that unless it would repeat work."""
-        spares_work = has_mark(self) or any(step.work for step in self.walk())
+        spares_work = has_shard_point(self) or any(step.work for step in self.walk())
         return super().split(part) if spares_work else Stride(self, part)
 
     def _windows(self, items: Iterator[object]) -> Iterator[Items]:
         return batches(items, self.shuffling.buffer_size, False, Items)
 
     def items(self, context: Context) -> Iterator[object]:
-        listed = isinstance(self.upstream, Listed)
+        listed = isinstance(self.upstream, FromSequence)
         return by_chunks(self if listed else self.over(Chunked(self.upstream, self._windows)), context)
 
 
@@ -174,7 +175,7 @@ class Expand(_Named, Step):
         return self.expand is None
 
     def split(self, part: Part) -> Plan:
-        return self.over(self.upstream.split(part._replace(run=1))) if has_mark(self) else Stride(self, part)
+        return self.over(self.upstream.split(part._replace(run=1))) if has_shard_point(self) else Stride(self, part)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
         position, index, inner = _ExpandCursor(*cursor or ())
@@ -189,7 +190,7 @@ class Expand(_Named, Step):
             inner = None
 
     def _chunks(self, sources: list[Iterable[object]], context: Context, key: tuple[int, int], inner: Cursor) -> Chunks:
-        """Only user code is seeded, and lists have none left to run."""
+        """Only a user's iterators are seeded. A list needs no seed, since reading it runs no user code."""
         if self.expand is not None:
             chunks = chunks_of(iter(self.expand(sources[0])), room=64)
             return replayed(chunks, contextlib.nullcontext(), inner, self.name)
@@ -298,7 +299,7 @@ class Regroup(_Named):
         step = self.streams[0]
         while isinstance(step, Local):
             step = step.upstream
-        if self.within_files and isinstance(step, Expand) and has_mark(step):
+        if self.within_files and isinstance(step, Expand) and has_shard_point(step):
             return dataclasses.replace(self, streams=(self.streams[0].split(part),))
         return Stride(self, part)
 

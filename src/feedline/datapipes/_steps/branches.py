@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from collections import deque
@@ -198,22 +199,28 @@ class Branch(Step):
         alone = dataclasses.replace(seeds.given_to(context), shares=False)
         return kind(self.hub, self.upstream, alone, [self.number], position), seeds
 
-    def open(self, context: Context, cursor: Cursor) -> Chunks:
-        running, seeds = self._begin(self._keyed(context), cursor)
-        copy = self.hub.copy
-        room = 1
+    @contextlib.contextmanager
+    def _reading(self, running: _Pass, context: Context) -> Iterator[None]:
+        """However the reading ends, the pass stops keeping items for this branch."""
         try:
-            while entries := self._entries(running, room):
-                items = [item if copy is None else copy(item) for item, _, _, _ in entries]
-                _, start, place, _ = entries[0]
-                yield Items(items, _ends_fleeting(entries)), [list(seeds), [start, place]]
-                room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
+            yield
         except BaseException:
             if context.run is not run_inline:  # The workers that serve this pass may be ending.
                 running.disband()
             raise
         finally:
             running.leave(self.number)
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks:
+        running, seeds = self._begin(self._keyed(context), cursor)
+        copy = self.hub.copy
+        room = 1
+        with self._reading(running, context):
+            while entries := self._entries(running, room):
+                items = [item if copy is None else copy(item) for item, _, _, _ in entries]
+                _, start, place, _ = entries[0]
+                yield Items(items, _ends_fleeting(entries)), [list(seeds), [start, place]]
+                room = min(4 * room, _CHUNK_ITEMS, CHUNK_BYTES // (size_of(items[0]) + 1) + 1)
 
     def items(self, context: Context) -> Iterator[object]:
         context = self._keyed(context)
@@ -222,13 +229,7 @@ class Branch(Step):
         by_chunks = context.seeds and not keeps_state(self)  # Seeding each item would be slow.
         running, _ = self._begin(context, None, _Pass if by_chunks else _LazyPass)
         queue, copy = running.queues[self.number], self.hub.copy
-        try:
+        with self._reading(running, context):
             while entries := [queue.popleft()] if queue else self._entries(running, 1):
                 item = entries[0][0]
                 yield item if copy is None else copy(item)
-        except BaseException:
-            if context.run is not run_inline:
-                running.disband()
-            raise
-        finally:
-            running.leave(self.number)

@@ -17,7 +17,7 @@ from feedline.streams.plan import Local, Part, Plan
 
 
 @dataclass
-class Store:
+class ChunkCache:
     """The first chunks of a pass, with their cursors. `seeds` are that pass's, and serve for all later ones."""
 
     budget: float
@@ -41,9 +41,9 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Cached(Local):
-    """What is not in the store is made again under the same seeds, so the store changes only the speed."""
+    """What is not in the cache is made again under the same seeds, so the cache changes only the speed."""
 
-    store: Store
+    cache: ChunkCache
     owner: tuple[object, ...]
 
     def identity(self) -> StepIdentity:
@@ -56,11 +56,11 @@ class Cached(Local):
         return dataclasses.replace(self, upstream=self.upstream.split(part), owner=(*self.owner, part))
 
     def _under_stored_seeds(self, context: Context) -> Context:
-        """A store that has none for this owner takes those of this pass."""
+        """A cache that has none for this owner takes those of this pass."""
         owner = (*self.owner, context.seeds)
-        kept = self.store.seeds if self.store.owner in (None, owner) else None
+        kept = self.cache.seeds if self.cache.owner in (None, owner) else None
         shuffle_seed, key, common = kept or (context.shuffle_seed, context.key, context.common)
-        self.store.keep_for([shuffle_seed, key, common], owner)
+        self.cache.keep_for([shuffle_seed, key, common], owner)
         return dataclasses.replace(context, epoch=0, shuffle_seed=shuffle_seed, key=key, common=common, lap=())
 
     def open(self, context: Context, cursor: Cursor) -> Chunks:
@@ -68,26 +68,26 @@ class Cached(Local):
         if cursor is not None:
             yield from self.upstream.open(context, cursor)
             return
-        store = self.store
-        chunks = store.chunks
-        if store.complete:
+        cache = self.cache
+        chunks = cache.chunks
+        if cache.complete:
             yield from ((chunk.copy(), start) for chunk, start in chunks[:])
             return
         if keeps_state(self.upstream):  # It cannot go on from the middle.
-            store.empty()
-            chunks = store.chunks
+            cache.empty()
+            chunks = cache.chunks
         # A cursor leads to the start of a chunk, so the input goes on from the last stored one, and makes that again.
         number = max(len(chunks) - 1, 0)
         _, resume_at = chunks[number] if chunks else (None, None)
         yield from ((chunk.copy(), start) for chunk, start in chunks[:number])
         for chunk, start in self.upstream.open(context, resume_at):
             weight = size_of(chunk.items)
-            if number == len(chunks) and not chunk.fleeting and store.size + weight <= store.budget:
+            if number == len(chunks) and not chunk.fleeting and cache.size + weight <= cache.budget:
                 chunks.append((chunk.copy(), start))
-                store.size += weight
+                cache.size += weight
             number += 1
             yield chunk, start
-        store.complete = number == len(chunks) and chunks is store.chunks
+        cache.complete = number == len(chunks) and chunks is cache.chunks
 
     def items(self, context: Context) -> Iterator[object]:
         return by_chunks(self.over(Chunked(self.upstream)) if keeps_state(self) else self, context)

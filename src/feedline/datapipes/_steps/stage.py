@@ -16,12 +16,7 @@ from feedline.core import timing
 from feedline.core.stream import Chunks, Context, Cursor, Position, Reader, Runner, run_inline
 from feedline.datapipes._items import CHUNK_BYTES, DataChunk, Items, batches, chunks_of, copied
 from feedline.datapipes._steps.lazy import END, by_chunks, lazily, within
-from feedline.datapipes._steps.ops import (
-    Draws,
-    Op,
-    Ops,
-    draws_for,
-)
+from feedline.datapipes._steps.ops import Draws, Op, Ops, draws_for
 from feedline.execution.executor import size_of
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Part, Plan, Stride
@@ -52,7 +47,7 @@ def _gather(reader: Reader, count: int) -> Items | Iterator[object]:
 
 
 def _noted(items: Iterator[object], copies: list[object]) -> Iterator[object]:
-    """Keeps a copy of each, since a later step may change it."""
+    """The same items. A copy of each is added to `copies`, since a later step may change it."""
     for item in items:
         copies.append(copied(item))
         yield item
@@ -110,7 +105,7 @@ class Stage(Local):
 
     @property
     def in_order(self) -> bool:
-        """If so, it runs in the process that reads the pipe."""
+        """Whether one copy of its functions must get all the items. It then runs in the process that reads the pipe."""
         return any(op.habits.in_order for op in self.ops)
 
     @property
@@ -143,7 +138,7 @@ class Stage(Local):
         return max(taken, size_of(made)) // self._multiple + 1
 
     def _units(self, reader: Reader, number: int, weight: int | None) -> Iterator[_Unit]:
-        """Without a `weight`, just the warm-up's."""
+        """The units from item `number` on. While the `weight` of an item is unknown, only those of the warm-up."""
         while (weight or number < _WARM_UP) and reader.available():
             count = self._unit_size(number, weight)
             start = _Start(reader.position, number, weight)
@@ -241,7 +236,10 @@ class Stage(Local):
 
 
 def then(upstream: Plan, op: Op) -> Plan:
-    """Code that must run in order is not fused with other user code, which can then still go to the workers."""
+    """Add an op to a plan, within its last stage if that is possible.
+
+    Code that must run in order is not fused with other user code, which can then still go to the workers.
+    """
     if isinstance(upstream, Stage) and (
         upstream.in_order == op.habits.in_order or not (op.user_code and upstream.work)
     ):
@@ -269,7 +267,7 @@ class _Batches(Group):
 def batched(
     upstream: Plan, size: int, drop_last: bool = False, wrap: Callable[[list[Any]], object] = DataChunk
 ) -> Plan:
-    """Within the stage before it, if it is known how many items that needs for a batch."""
+    """Batching joins the stage before it if it is known how many items that stage needs for a batch."""
     cut = functools.partial(batches, size=size, drop_last=drop_last, wrap=wrap)
     if size == 1 or (isinstance(upstream, Stage) and all(op.group for op in upstream.ops)):
         return then(upstream, Op(f"batch({size})", StepIdentity("batch_op", size=size), cut, size, user_code=False))

@@ -18,7 +18,7 @@ from feedline.core.stream import Chunks, Context, Cursor
 from feedline.core.torch_private import WorkerInfo, set_worker_info
 from feedline.datapipes._items import chunks_of, copied
 from feedline.datapipes._plannable import Plannable, is_custom
-from feedline.datapipes._steps.basic import Shuffle, has_mark
+from feedline.datapipes._steps.basic import Shuffle, has_shard_point
 from feedline.datapipes._steps.lazy import END, by_chunks, lazily, within
 from feedline.datapipes._steps.mixing import Sampled
 from feedline.datapipes._steps.ops import draws_for, enclosing
@@ -40,7 +40,7 @@ class _Scope:
     If we divide its items among the workers, it must not divide them again, and so it is not shown the worker.
     """
 
-    def __init__(self, plan: Opaque, context: Context, read: Callable[[Plan, Context], Iterator[object]]) -> None:
+    def __init__(self, plan: UserIterator, context: Context, read: Callable[[Plan, Context], Iterator[object]]) -> None:
         self._plan, self._context, self._read = plan, context, read
         self._opened = Counter[Hashable]()  # How often each pipe has been iterated. Each time is a new lap.
         self._draws = plan.draws(context)
@@ -85,7 +85,10 @@ def _outside_scope(items: Iterator[T], worker: WorkerInfo | None) -> Iterator[T]
 
 
 def _unchanged(items: Iterator[T], name: str) -> Iterator[T]:
-    """For items that wait in a chunk. An object that we cannot copy would show only its last values there."""
+    """Refuse an object that is changed and yielded again, if we cannot copy it.
+
+    Items wait in a chunk, where all of them would then show that object's last values.
+    """
     previous, fields = None, None
     for item in items:
         now = dict(vars(item)) if hasattr(item, "__dict__") else None
@@ -107,7 +110,7 @@ class Conduct(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Opaque(Plan):
+class UserIterator(Plan):
     """A user's iterator. It runs in this process, and resumes by replay."""
 
     name: str  # That of the user's class.
@@ -144,9 +147,9 @@ class Opaque(Plan):
         return f"{self.name}, called as written"
 
     def split(self, part: Part) -> Plan:
-        if self.divides or (self.conduct.shards_itself and not has_mark(self)):
+        if self.divides or (self.conduct.shards_itself and not has_shard_point(self)):
             return dataclasses.replace(self, part=part)
-        if not self.held or not all(map(has_mark, self.inputs)):
+        if not self.held or not all(map(has_shard_point, self.inputs)):
             return Stride(self, part)
         divided = {number: self.setting.given[number].split(part._replace(run=1)) for number in self.held}
         return dataclasses.replace(self, setting=self.setting.but(given={**self.setting.given, **divided}))

@@ -21,7 +21,7 @@ from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand, Fresh, Regroup
 from feedline.datapipes._steps.ops import mapping
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._types import NamedBinary, NamedStream, Stream
+from feedline.datapipes._types import FileObject, NamedBinary, NamedFile
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import redact
 from feedline.streams.identity import StepIdentity
@@ -54,7 +54,7 @@ def _member(archive: str, name: str, size: int, file: Any, lease: Lease) -> Name
     return path, member
 
 
-def _binary(file: Stream, name: str) -> IO[bytes]:
+def _binary(file: FileObject, name: str) -> IO[bytes]:
     if isinstance(file.read(0), str):
         raise TypeError(f'{redact(name)} is open as text. Open archives with mode="b".')
     return file
@@ -74,15 +74,17 @@ class _Header(tarfile.TarInfo):
 
 @pipe
 class TarArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
-    datapipe: Iterable[NamedStream]
+    """Gives the members of tar archives. See `IterDataPipe.load_from_tar`."""
+
+    datapipe: Iterable[NamedFile]
     mode: str = "r:*"
     length: int = -1
 
-    def _members(self, item: NamedStream) -> Iterator[NamedBinary]:
+    def _members(self, item: NamedFile) -> Iterator[NamedBinary]:
         name, stream = name_and_stream(item, "load_from_tar")
         with naming(name):
             lease = Lease(stream)
-            archive: Stream | tarfile.TarFile = lease.file
+            archive: FileObject | tarfile.TarFile = lease.file
             if not isinstance(archive, tarfile.TarFile):
                 mode: Any = self.mode if _binary(archive, name).seekable() else self.mode.replace(":", "|")
                 archive = tarfile.open(mode=mode, fileobj=archive, tarinfo=_Header)  # noqa: SIM115
@@ -97,14 +99,16 @@ class TarArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
 
 @pipe
 class ZipArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
-    datapipe: Iterable[NamedStream]
+    """Gives the members of zip archives. See `IterDataPipe.load_from_zip`."""
+
+    datapipe: Iterable[NamedFile]
     length: int = -1
 
-    def _members(self, item: NamedStream) -> Iterator[NamedBinary]:
+    def _members(self, item: NamedFile) -> Iterator[NamedBinary]:
         name, stream = name_and_stream(item, "load_from_zip")
         with naming(name):
             lease = Lease(stream)
-            archive: Stream | zipfile.ZipFile = lease.file
+            archive: FileObject | zipfile.ZipFile = lease.file
             if not isinstance(archive, zipfile.ZipFile):
                 archive = zipfile.ZipFile(_binary(archive, name))
             for header in archive.infolist():
@@ -115,7 +119,7 @@ class ZipArchiveLoader(StatedLength, IterDataPipe[NamedBinary]):
         return Expand(setting.plan(self.datapipe), "load from zip", StepIdentity("load_from_zip"), self._members)
 
 
-def _open_copy(kind: str, name: str, stream: Stream) -> object:
+def _open_copy(kind: str, name: str, stream: FileObject) -> object:
     return _OPENERS[kind](_binary(copy.copy(stream), name))
 
 
@@ -128,7 +132,7 @@ def _kind_of(name: str) -> str:
     return _ENDINGS[ending]
 
 
-def _decompressed(kind: str | None, item: NamedStream) -> tuple[str, object]:
+def _decompressed(kind: str | None, item: NamedFile) -> tuple[str, object]:
     name, stream = name_and_stream(item, "decompress")
     kind = kind or _kind_of(name)
     if isinstance(stream, File | Member):
@@ -138,7 +142,9 @@ def _decompressed(kind: str | None, item: NamedStream) -> tuple[str, object]:
 
 @pipe
 class Decompressor(IterDataPipe[tuple[str, Any]]):
-    source_datapipe: Iterable[NamedStream]
+    """Opens each file through its compression. See `IterDataPipe.decompress`."""
+
+    source_datapipe: Iterable[NamedFile]
     file_type: str | None = None
 
     def __post_init__(self) -> None:
@@ -171,6 +177,8 @@ def _samples(pairs: Iterator[tuple[str, object]]) -> Iterator[dict[str, object] 
 
 @pipe
 class WebDataset(IterDataPipe[dict[str, Any]]):
+    """Gathers the files of each sample into a dict. See `IterDataPipe.webdataset`."""
+
     source_datapipe: Iterable[tuple[str, object]]
 
     def _plan(self, setting: Setting) -> Plan:

@@ -11,7 +11,7 @@ from feedline.core.collate import default_collate
 from feedline.datapipes import iter as pipes
 from feedline.datapipes._items import DataChunk
 from feedline.datapipes._pipe import Pipe
-from feedline.datapipes._types import Fields, K, NamedBinary, NamedStream, Path, T_co, U
+from feedline.datapipes._types import Fields, K, NamedBinary, NamedFile, Path, T_co, U
 
 if TYPE_CHECKING:
     from feedline.datapipes.iter.selecting import Seed
@@ -54,6 +54,9 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         """Call `fn` on each item, with any further arguments after it.
 
         With `input_col`, it gets that field, or those fields. Its result replaces them, or goes to `output_col`.
+
+        >>> list(IterableWrapper([("a", 1), ("b", 2)]).map(str.upper, input_col=0))
+        [('A', 1), ('B', 2)]
         """
         return pipes.Mapper(self, fn, input_col, output_col, fn_args=fn_args, fn_kwargs=fn_kwargs, **kwargs)
 
@@ -72,7 +75,11 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
     @overload
     def flatmap(self, fn: None = None, input_col: Fields = None) -> IterDataPipe[Any]: ...
     def flatmap(self, fn: Callable[..., Iterable[U]] | None = None, input_col: Fields = None) -> IterDataPipe[U]:
-        """Each of the items that `fn` makes of an item."""
+        """Each of the items that `fn` makes of an item.
+
+        >>> list(IterableWrapper(["a b", "c"]).flatmap(str.split))
+        ['a', 'b', 'c']
+        """
         return pipes.FlatMapper(self, fn, input_col)
 
     def map_batches(
@@ -120,7 +127,10 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
     def random_split(
         self, weights: Mapping[K, float], seed: Seed, total_length: int | None = None, target: K | None = None
     ) -> object:
-        """One pipe for each key of `weights`, or that of `target`. They share no item, in any epoch."""
+        """One pipe for each key of `weights`, or that of `target`. They share no item, in any epoch.
+
+        >>> train, valid = pipe.random_split({"train": 0.9, "valid": 0.1}, seed=0)
+        """
         return pipes.RandomSplitter(self, weights, seed, total_length, target)
 
     # Grouping
@@ -134,7 +144,11 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
     def batch(
         self, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[T_co]], object] = DataChunk
     ) -> IterDataPipe[object]:
-        """Lists of `batch_size` items."""
+        """Lists of `batch_size` items. The last may be shorter, unless `drop_last` leaves it out.
+
+        >>> list(IterableWrapper(range(5)).batch(2))
+        [[0, 1], [2, 3], [4]]
+        """
         return pipes.Batcher(self, batch_size, drop_last, wrapper_class)
 
     @overload
@@ -155,7 +169,13 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         guaranteed_group_size: int | None = None,
         drop_remaining: bool = False,
     ) -> IterDataPipe[Any]:
-        """Lists of the items that have one key. One is given at `group_size`, and the largest if the buffer is full."""
+        """Lists of the items that have the same key, or with `keep_key`, pairs of a key and such a list.
+
+        A group is given when it reaches `group_size`. If `buffer_size` items wait, the largest group is given.
+
+        >>> list(IterableWrapper(range(5)).groupby(lambda n: n % 2))
+        [[0, 2, 4], [1, 3]]
+        """
         return pipes.Grouper(
             self,
             group_key_fn,
@@ -223,7 +243,10 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
     def fork(
         self, num_instances: int, buffer_size: int = 1000, copy: Literal["shallow", "deep"] | None = None
     ) -> list[IterDataPipe[T_co]]:
-        """A list of pipes that each give all the items. One may be ahead of another by `buffer_size`."""
+        """A list of pipes that each give all the items. One may be ahead of another by `buffer_size` items.
+
+        As in torch, `fork(1)` gives the pipe itself, not a list.
+        """
         return pipes.Forker(self, num_instances, buffer_size, copy)
 
     def demux(
@@ -233,7 +256,10 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         drop_none: bool = False,
         buffer_size: int = 1000,
     ) -> list[IterDataPipe[T_co]]:
-        """A list of pipes. Each item goes to the one that `classifier_fn` names, and `buffer_size` may wait."""
+        """A list of pipes. Each item goes to the one that `classifier_fn` names, and `buffer_size` may wait.
+
+        >>> evens, odds = IterableWrapper(range(10)).demux(2, lambda n: n % 2)
+        """
         return pipes.Demultiplexer(self, num_instances, classifier_fn, drop_none, buffer_size)
 
     # Files
@@ -254,7 +280,7 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
 
     def open_files(
         self: IterDataPipe[Path], mode: str = "r", encoding: str | None = None, length: int = -1
-    ) -> IterDataPipe[NamedStream]:
+    ) -> IterDataPipe[NamedFile]:
         """Pairs of a path and its file, which opens when it is first used."""
         return pipes.FileOpener(self, mode, encoding, length)
 
@@ -270,7 +296,7 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         *,
         kwargs_for_open: Mapping[str, object] | None = None,
         **kwargs: object,
-    ) -> IterDataPipe[NamedStream]:
+    ) -> IterDataPipe[NamedFile]:
         """Pairs of a URL and its file. `kwargs` are the file system's."""
         return pipes.FSSpecFileOpener(self, mode, kwargs_for_open=kwargs_for_open, **kwargs)
 
@@ -280,12 +306,12 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         """Pairs of a URL and its binary file, with retries. `kwargs` may be `headers`, `auth` and `verify`."""
         return pipes.HttpReader(self, timeout, skip_on_error, **kwargs)
 
-    def read_from_stream(self: IterDataPipe[NamedStream], chunk: int | None = None) -> IterDataPipe[tuple[str, Any]]:
+    def read_from_stream(self: IterDataPipe[NamedFile], chunk: int | None = None) -> IterDataPipe[tuple[str, Any]]:
         """Pairs of a name and the file's content, whole or in pieces of `chunk`."""
         return pipes.StreamReader(self, chunk)
 
     def readlines(
-        self: IterDataPipe[NamedStream],
+        self: IterDataPipe[NamedFile],
         *,
         skip_lines: int = 0,
         strip_newline: bool = True,
@@ -306,7 +332,7 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         )
 
     def parse_csv(
-        self: IterDataPipe[NamedStream],
+        self: IterDataPipe[NamedFile],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -327,7 +353,7 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
         )
 
     def parse_csv_as_dict(
-        self: IterDataPipe[NamedStream],
+        self: IterDataPipe[NamedFile],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -340,21 +366,19 @@ class IterDataPipe(Pipe[T_co], stock.IterDataPipe[T_co]):
             self, skip_lines=skip_lines, encoding=encoding, errors=errors, return_path=return_path, **fmtparams
         )
 
-    def parse_json_files(self: IterDataPipe[NamedStream], **kwargs: object) -> IterDataPipe[tuple[str, Any]]:
+    def parse_json_files(self: IterDataPipe[NamedFile], **kwargs: object) -> IterDataPipe[tuple[str, Any]]:
         """Pairs of a file's name and its value. `kwargs` are those of `json.loads`."""
         return pipes.JsonParser(self, **kwargs)
 
-    def load_from_tar(
-        self: IterDataPipe[NamedStream], mode: str = "r:*", length: int = -1
-    ) -> IterDataPipe[NamedBinary]:
+    def load_from_tar(self: IterDataPipe[NamedFile], mode: str = "r:*", length: int = -1) -> IterDataPipe[NamedBinary]:
         """Pairs of a path under the archive's, and that member as a binary file."""
         return pipes.TarArchiveLoader(self, mode, length)
 
-    def load_from_zip(self: IterDataPipe[NamedStream], length: int = -1) -> IterDataPipe[NamedBinary]:
+    def load_from_zip(self: IterDataPipe[NamedFile], length: int = -1) -> IterDataPipe[NamedBinary]:
         """Pairs of a path under the archive's, and that member as a binary file."""
         return pipes.ZipArchiveLoader(self, length)
 
-    def decompress(self: IterDataPipe[NamedStream], file_type: str | None = None) -> IterDataPipe[tuple[str, Any]]:
+    def decompress(self: IterDataPipe[NamedFile], file_type: str | None = None) -> IterDataPipe[tuple[str, Any]]:
         """Open each binary file through gzip, lzma, bzip2, tar or zip. By default its name says which."""
         return pipes.Decompressor(self, file_type)
 

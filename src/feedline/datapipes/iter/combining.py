@@ -44,6 +44,8 @@ class _OfSeveral(IterDataPipe[U], Generic[T, U]):
 
 
 class Concater(_OfSeveral[T, T]):
+    """Gives the items of several pipes, one pipe after another. See `IterDataPipe.concat`."""
+
     def _plan(self, setting: Setting) -> Plan:
         return Concatenate(tuple(map(setting.plan, self.datapipes)))
 
@@ -65,10 +67,12 @@ class _SideBySide(_OfSeveral[T, U]):
 
 
 class Zipper(_SideBySide[object, tuple[Any, ...]]):
-    """See `IterDataPipe.zip`."""
+    """Gives tuples with an item of each pipe. See `IterDataPipe.zip`."""
 
 
 class Multiplexer(_SideBySide[T, T]):
+    """Gives an item of each pipe in turn. See `IterDataPipe.mux`."""
+
     def _plan(self, setting: Setting) -> Plan:
         op = Op("in turn", StepIdentity("mux"), itertools.chain.from_iterable, group=None, user_code=False)
         return then(super()._plan(setting), op)
@@ -79,7 +83,10 @@ class Multiplexer(_SideBySide[T, T]):
 
 @pipe
 class SampleMultiplexer(IterDataPipe[T]):
-    """Each item comes from a pipe that is drawn by its weight, until all have ended."""
+    """Each item comes from a pipe that is drawn by its weight, until all have ended.
+
+    >>> SampleMultiplexer({web: 0.7, books: 0.3}, seed=0)
+    """
 
     pipes_to_weights_dict: Mapping[IterDataPipe[T], float]
     seed: int | None = None
@@ -109,6 +116,8 @@ def _merged_with_key(merge: Callable[[T, U], object], keyed: tuple[K, tuple[T, U
 
 @pipe
 class IterKeyZipper(SameLength, IterDataPipe[Any], Generic[T, U]):
+    """Pairs the items of two pipes by their keys. See `IterDataPipe.zip_with_iter`."""
+
     source_datapipe: Iterable[T]
     ref_datapipe: Iterable[U]
     key_fn: Callable[[T], Hashable]
@@ -187,6 +196,8 @@ class _Child(IterDataPipe[Any]):
 
 
 class Forker(IterDataPipe[T]):
+    """Makes a list of pipes that each give all the items. See `IterDataPipe.fork`."""
+
     def __new__(
         cls, datapipe: Iterable[T], num_instances: int, buffer_size: int = 1000, copy: str | None = None
     ) -> Any:
@@ -221,6 +232,8 @@ class _Classified(IterDataPipe[tuple[int, T]]):
 
 
 class Demultiplexer(IterDataPipe[T]):
+    """Makes a list of pipes, and sends each item to one of them. See `IterDataPipe.demux`."""
+
     def __new__(
         cls,
         datapipe: Iterable[T],

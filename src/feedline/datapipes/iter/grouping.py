@@ -23,6 +23,8 @@ from feedline.streams.steps import count_batches
 
 @pipe
 class Batcher(IterDataPipe[DataChunk[T]]):
+    """Gives lists of `batch_size` items. See `IterDataPipe.batch`."""
+
     datapipe: Iterable[T]
     batch_size: int
     drop_last: bool = False
@@ -50,6 +52,8 @@ def _unnested(level: int, items: Iterable[object]) -> Iterator[object]:
 
 @pipe
 class UnBatcher(IterDataPipe[Any]):
+    """Gives the items of lists one by one. See `IterDataPipe.unbatch`."""
+
     datapipe: Iterable[object]
     unbatch_level: int = 1
 
@@ -64,6 +68,8 @@ class UnBatcher(IterDataPipe[Any]):
 
 @pipe
 class Grouper(IterDataPipe[Any], Generic[T]):
+    """Gives lists of the items that have the same key. See `IterDataPipe.groupby`."""
+
     datapipe: Iterable[T]
     group_key_fn: Callable[[T], Hashable]
     _: KW_ONLY
@@ -117,6 +123,8 @@ class Grouper(IterDataPipe[Any], Generic[T]):
 
 @pipe
 class BucketBatcher(IterDataPipe[DataChunk[T]]):
+    """Gives batches that are cut from sorted buckets. See `IterDataPipe.bucketbatch`."""
+
     datapipe: Iterable[T]
     batch_size: int
     drop_last: bool = False
@@ -153,6 +161,8 @@ class BucketBatcher(IterDataPipe[DataChunk[T]]):
 
 @pipe
 class MaxTokenBucketizer(IterDataPipe[DataChunk[T]]):
+    """Batches items of like length, up to a total. See `IterDataPipe.max_token_bucketize`."""
+
     datapipe: Iterable[T]
     max_token_count: int
     len_fn: Callable[[Any], int] = len

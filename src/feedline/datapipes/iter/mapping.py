@@ -58,6 +58,8 @@ def _replaced(function: Callable[[T], object], inputs: Any, output: Fields, item
 
 
 class Mapper(IterDataPipe[U]):
+    """Calls a function on each item. See `IterDataPipe.map`."""
+
     def __init__(
         self,
         datapipe: Iterable[object],
@@ -89,6 +91,8 @@ class Mapper(IterDataPipe[U]):
 
 
 class Collator(Mapper[U]):
+    """Makes each batch into tensors. See `IterDataPipe.collate`."""
+
     def __init__(
         self,
         datapipe: Iterable[object],
@@ -104,6 +108,8 @@ def _kept(keeps: Callable[[T], object], items: Iterator[T]) -> Iterator[T]:
 
 @pipe
 class Filter(IterDataPipe[T]):
+    """Keeps the items for which a function is true. See `IterDataPipe.filter`."""
+
     datapipe: Iterable[T]
     filter_fn: Callable[..., object]
     input_col: Fields = None
@@ -145,6 +151,8 @@ def _unrolled(results: Iterator[Iterable[T]]) -> Iterator[Iterable[T]]:
 
 @pipe
 class FlatMapper(IterDataPipe[U]):
+    """Gives all the items that a function makes of each item. See `IterDataPipe.flatmap`."""
+
     datapipe: Iterable[object]
     fn: Callable[..., Iterable[U]] | None = None
     input_col: Fields = None
@@ -169,6 +177,8 @@ class FlatMapper(IterDataPipe[U]):
 
 @pipe
 class BatchMapper(IterDataPipe[U]):
+    """Calls a function on lists of items, and gives its results one by one. See `IterDataPipe.map_batches`."""
+
     datapipe: Iterable[object]
     fn: Callable[[list[Any]], Iterable[U]]
     batch_size: int
@@ -196,6 +206,8 @@ class BatchMapper(IterDataPipe[U]):
 
 @pipe
 class Enumerator(SameLength, IterDataPipe[tuple[int, T]]):
+    """Pairs each item with its number. See `IterDataPipe.enumerate`."""
+
     source_datapipe: Iterable[T]
     starting_index: int = 0
 

@@ -19,7 +19,7 @@ from feedline.datapipes._setting import Setting
 from feedline.datapipes._steps.basic import Expand
 from feedline.datapipes._steps.ops import Op, mapping
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._types import NamedStream, Stream
+from feedline.datapipes._types import FileObject, NamedFile
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage import limits
 from feedline.storage.formats import csv_rows
@@ -31,7 +31,7 @@ from feedline.streams.plan import Plan
 _SAMPLE_LINES = 50
 
 
-def _is_text(file: Stream) -> bool:
+def _is_text(file: FileObject) -> bool:
     return isinstance(file, io.TextIOBase) or isinstance(file.read(0), str)
 
 
@@ -40,7 +40,7 @@ def _undecodable(error: UnicodeDecodeError, name: str, lines_read: int, where: s
     return ValueError(f"Line {line} of {redact(name)} is not {error.encoding}. Pass the file's encoding={where}.")
 
 
-def _pieces(item: NamedStream, size: int | None) -> Iterator[tuple[str, str | bytes]]:
+def _pieces(item: NamedFile, size: int | None) -> Iterator[tuple[str, str | bytes]]:
     name, stream = name_and_stream(item, "read_from_stream")
     with reading(name, stream) as file:
         try:
@@ -52,13 +52,15 @@ def _pieces(item: NamedStream, size: int | None) -> Iterator[tuple[str, str | by
             raise ValueError(f'{redact(name)} is not {error.encoding}. Pass its encoding=, or mode="b".') from None
 
 
-def _contents(items: Iterator[NamedStream]) -> Iterator[tuple[str, str | bytes]]:
+def _contents(items: Iterator[NamedFile]) -> Iterator[tuple[str, str | bytes]]:
     return (pair for item in items for pair in _pieces(item, None))
 
 
 @pipe
 class StreamReader(IterDataPipe[tuple[str, Any]]):
-    datapipe: Iterable[NamedStream]
+    """Gives the content of open files. See `IterDataPipe.read_from_stream`."""
+
+    datapipe: Iterable[NamedFile]
     chunk: int | None = None
 
     def _plan(self, setting: Setting) -> Plan:
@@ -71,7 +73,9 @@ class StreamReader(IterDataPipe[tuple[str, Any]]):
 
 @pipe
 class LineReader(IterDataPipe[Any]):
-    source_datapipe: Iterable[NamedStream]
+    """Gives the lines of open files. See `IterDataPipe.readlines`."""
+
+    source_datapipe: Iterable[NamedFile]
     _: KW_ONLY
     skip_lines: int = 0
     strip_newline: bool = True
@@ -83,7 +87,7 @@ class LineReader(IterDataPipe[Any]):
     def __post_init__(self) -> None:
         at_least(0, skip_lines=self.skip_lines)
 
-    def _lines(self, item: NamedStream) -> Iterator[object]:
+    def _lines(self, item: NamedFile) -> Iterator[object]:
         name, stream = name_and_stream(item, "readlines")
         with reading(name, stream) as file:
             text = _is_text(file)
@@ -193,9 +197,11 @@ class _CsvRows:
 
 
 class CSVParser(IterDataPipe[Any]):
+    """Gives each row of CSV files as a list. See `IterDataPipe.parse_csv`."""
+
     def __init__(
         self,
-        source_datapipe: Iterable[NamedStream],
+        source_datapipe: Iterable[NamedFile],
         *,
         skip_lines: int = 0,
         encoding: str | None = None,
@@ -216,7 +222,7 @@ class CSVParser(IterDataPipe[Any]):
         rows = _CsvRows(lines, name, self.skip_lines, self.fmtparams, header=False, plain=plain)
         return map(tuple, rows) if self.as_tuple else rows
 
-    def _rows(self, plain: bool, item: NamedStream) -> Iterator[object]:
+    def _rows(self, plain: bool, item: NamedFile) -> Iterator[object]:
         name, stream = name_and_stream(item, "parse_csv")
         with reading(name, stream) as file:
             text = file if _is_text(file) else as_text(file, name, self.encoding, self.errors, newline="")
@@ -229,6 +235,8 @@ class CSVParser(IterDataPipe[Any]):
 
 
 class CSVDictParser(CSVParser):
+    """Gives each row of CSV files as a dict. See `IterDataPipe.parse_csv_as_dict`."""
+
     def _shaped(self, lines: Iterable[str], name: str, plain: bool) -> Iterator[dict[str, object]]:
         options = dict(self.fmtparams)
         names, rest_key, rest_value = (options.pop(key, None) for key in ("fieldnames", "restkey", "restval"))
@@ -254,7 +262,7 @@ class CSVDictParser(CSVParser):
             yield record
 
 
-def _parse_json(item: NamedStream, options: dict[str, Any]) -> tuple[str, object]:
+def _parse_json(item: NamedFile, options: dict[str, Any]) -> tuple[str, object]:
     name, stream = name_and_stream(item, "parse_json_files")
     with reading(name, stream) as file:
         try:
@@ -270,7 +278,9 @@ def _parse_json(item: NamedStream, options: dict[str, Any]) -> tuple[str, object
 
 
 class JsonParser(SameLength, IterDataPipe[tuple[str, Any]]):
-    def __init__(self, source_datapipe: Iterable[NamedStream], **kwargs: object) -> None:
+    """Pairs the name of each JSON file with its value. See `IterDataPipe.parse_json_files`."""
+
+    def __init__(self, source_datapipe: Iterable[NamedFile], **kwargs: object) -> None:
         self.source_datapipe, self.options = source_datapipe, kwargs
 
     def _plan(self, setting: Setting) -> Plan:

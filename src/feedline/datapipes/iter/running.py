@@ -10,8 +10,8 @@ from feedline.core.rank_sync import RankSync
 from feedline.datapipes._checks import SameLength, at_least, len_of, pipe
 from feedline.datapipes._passes import Synced
 from feedline.datapipes._setting import Setting
-from feedline.datapipes._steps.basic import Mark, has_mark, marked
-from feedline.datapipes._steps.holding import Cached, Prefetch, Store
+from feedline.datapipes._steps.basic import ShardPoint, has_shard_point, with_shard_point
+from feedline.datapipes._steps.holding import Cached, ChunkCache, Prefetch
 from feedline.datapipes._types import T
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.streams.dealing import Dealing, deal
@@ -22,6 +22,8 @@ counting_for = ContextVar("counting_for", default=(0, 1))  # The rank and the wo
 
 @pipe
 class ShardingFilter(IterDataPipe[T]):
+    """Keeps this rank's share of the items. See `IterDataPipe.sharding_filter`."""
+
     source_datapipe: Iterable[T]
 
     def _plan(self, setting: Setting) -> Plan:
@@ -29,7 +31,7 @@ class ShardingFilter(IterDataPipe[T]):
         plan = setting.but(world=1, filtered=True).plan(self.source_datapipe)
         if setting.world > 1:
             plan = Stride(plan, Part(setting.rank, setting.world, of_ranks=True))
-        return marked(plan)
+        return with_shard_point(plan)
 
     def __len__(self) -> int:
         rank, world = counting_for.get()
@@ -46,7 +48,7 @@ class _Dealt(IterDataPipe[T]):
     dealing: Dealing
 
     def _plan(self, setting: Setting) -> Plan:
-        return Mark(deal(setting.plan(self.source), self.dealing))
+        return ShardPoint(deal(setting.plan(self.source), self.dealing))
 
     def __len__(self) -> int:
         return self.dealing.count(len_of(self.source))
@@ -54,11 +56,13 @@ class _Dealt(IterDataPipe[T]):
 
 def dealt(source: Iterable[T], dealing: Dealing) -> Iterable[T]:
     """This rank's share, for a framework. A pipe with a `sharding_filter` has taken it already."""
-    return source if has_mark(Setting().plan(source)) else _Dealt(source, dealing)
+    return source if has_shard_point(Setting().plan(source)) else _Dealt(source, dealing)
 
 
 @pipe
 class FullSync(IterDataPipe[T]):
+    """Ends on all ranks when the first runs out. See `IterDataPipe.fullsync`."""
+
     datapipe: Iterable[T]
     timeout: float = 1800
 
@@ -71,6 +75,8 @@ class FullSync(IterDataPipe[T]):
 
 @pipe
 class Prefetcher(SameLength, IterDataPipe[T]):
+    """Makes items ahead, on a thread. See `IterDataPipe.prefetch`."""
+
     source_datapipe: Iterable[T]
     buffer_size: int = 10
 
@@ -88,16 +94,18 @@ class Prefetcher(SameLength, IterDataPipe[T]):
 
 @pipe
 class InMemoryCacheHolder(IterDataPipe[T]):
+    """Keeps the first epoch's items for the later ones. See `IterDataPipe.in_memory_cache`."""
+
     source_dp: Iterable[T]
     size: float | None = None
 
     def __post_init__(self) -> None:
-        self._store = Store(math.inf if self.size is None else self.size * 2**20)
+        self._cache = ChunkCache(math.inf if self.size is None else self.size * 2**20)
 
     def _plan(self, setting: Setting) -> Plan:
         # Ranks that divide the items must not each start from what they have cached in passes of their own.
         owner = (setting.shuffle is False, setting.rank, setting.world, setting.divided and setting.filtered)
-        return Cached(setting.but(cached=True).plan(self.source_dp), self._store, owner)
+        return Cached(setting.but(cached=True).plan(self.source_dp), self._cache, owner)
 
     def __len__(self) -> int:
-        return sum(len(chunk) for chunk, _ in self._store.chunks) if self._store.complete else len_of(self.source_dp)
+        return sum(len(chunk) for chunk, _ in self._cache.chunks) if self._cache.complete else len_of(self.source_dp)

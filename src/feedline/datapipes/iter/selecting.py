@@ -28,6 +28,8 @@ _LARGEST_WINDOW = 10_000  # A part of a split is shuffled again in windows of at
 
 @pipe
 class Shuffler(IterDataPipe[T]):
+    """Shuffles the items within windows of `buffer_size`. See `IterDataPipe.shuffle`."""
+
     datapipe: Iterable[T]
     _: KW_ONLY
     buffer_size: int = 10000
@@ -48,6 +50,8 @@ class Shuffler(IterDataPipe[T]):
 
 @pipe
 class Header(IterDataPipe[T]):
+    """Gives the first `limit` items. See `IterDataPipe.header`."""
+
     source_datapipe: Iterable[T]
     limit: int | None = 10
 
@@ -70,6 +74,8 @@ class Header(IterDataPipe[T]):
 
 @pipe
 class Cycler(IterDataPipe[T]):
+    """Gives all the items several times. See `IterDataPipe.cycle`."""
+
     source_datapipe: Iterable[T]
     count: int | None = None
 
@@ -87,6 +93,8 @@ class Cycler(IterDataPipe[T]):
 
 @pipe
 class LengthSetter(IterDataPipe[T]):
+    """States the length of a pipe. See `IterDataPipe.set_length`."""
+
     source_datapipe: Iterable[T]
     length: int
 
@@ -117,7 +125,7 @@ def _lots(weights: tuple[float, ...], total: int, seed: Seed) -> NDArray[np.int1
 
 
 @pipe
-class _Part(IterDataPipe[T]):
+class _SplitPart(IterDataPipe[T]):
     source_datapipe: Iterable[T]
     weights: tuple[float, ...]
     total_length: int
@@ -152,6 +160,8 @@ class _Part(IterDataPipe[T]):
 
 
 class RandomSplitter(IterDataPipe[T]):
+    """Divides the items at random among several pipes. See `IterDataPipe.random_split`."""
+
     def __new__(
         cls,
         source_datapipe: Iterable[T],
@@ -168,5 +178,5 @@ class RandomSplitter(IterDataPipe[T]):
             total = len_of(source_datapipe) if total_length is None else total_length
         except TypeError:
             raise TypeError("random_split needs total_length=, since its input has no length.") from None
-        parts = [_Part(source_datapipe, tuple(weights.values()), total, seed, n) for n in range(len(weights))]
+        parts = [_SplitPart(source_datapipe, tuple(weights.values()), total, seed, n) for n in range(len(weights))]
         return parts if target is None else parts[list(weights).index(target)]

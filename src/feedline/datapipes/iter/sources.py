@@ -20,10 +20,10 @@ from feedline.datapipes._custom import plan_iterable
 from feedline.datapipes._files import File, as_text
 from feedline.datapipes._pipe import Pipe
 from feedline.datapipes._setting import Setting
-from feedline.datapipes._steps.basic import Expand, Listed, deep_copy
+from feedline.datapipes._steps.basic import Expand, FromSequence, deep_copy
 from feedline.datapipes._steps.ops import Op, mapping
 from feedline.datapipes._steps.stage import then
-from feedline.datapipes._types import NamedBinary, NamedStream, Path, Stream, T
+from feedline.datapipes._types import FileObject, NamedBinary, NamedFile, Path, T
 from feedline.datapipes._user_code import UserCode
 from feedline.datapipes.iter.base import IterDataPipe
 from feedline.storage.remote import Remote, RemoteFile, file_system, is_url, redact, retrying
@@ -42,7 +42,7 @@ class IterableWrapper(IterDataPipe[T]):
 
     def _plan(self, setting: Setting) -> Plan:
         if type(self.iterable) in (list, tuple, range, np.ndarray, torch.Tensor):
-            return Listed(self.iterable, self.deepcopy)
+            return FromSequence(self.iterable, self.deepcopy)
         if isinstance(self.iterable, Pipe):
             return setting.plan(self.iterable)
         return plan_iterable(self.iterable, setting, functools.partial(self._for_one_pass, setting.user))
@@ -83,12 +83,15 @@ class _Lister(IterDataPipe[str]):
         if not isinstance(self.root, str | os.PathLike | list | tuple):
             return Expand(setting.plan(self.root), "list files", StepIdentity("list_files"), self._list)
         roots = self.root if isinstance(self.root, list | tuple) else [self.root]
-        return Listed([path for root in roots for path in self._list(root)])
+        return FromSequence([path for root in roots for path in self._list(root)])
 
 
 @pipe
 class FileLister(StatedLength, _Lister):
-    """The order is always the sorted one, whatever `non_deterministic` allows."""
+    """Lists the files under `root`. The order is always the sorted one, whatever `non_deterministic` allows.
+
+    >>> FileLister("shards", "*.tar").open_files("b").load_from_tar()
+    """
 
     root: Path | Iterable[Path] = "."
     masks: str | Sequence[str] = ""
@@ -111,6 +114,8 @@ class FileLister(StatedLength, _Lister):
 
 
 class FSSpecFileLister(_Lister):
+    """Lists the entries at URLs. See `IterDataPipe.list_files_by_fsspec`."""
+
     def __init__(self, root: Path | Iterable[Path], masks: str | Sequence[str] = "", **kwargs: object) -> None:
         self.root, self.masks, self.options = root, masks, kwargs
 
@@ -125,12 +130,14 @@ class FSSpecFileLister(_Lister):
             yield system.unstrip_protocol(found) if is_url(root) else found
 
 
-def _open_local(path: str, binary: bool, encoding: str | None) -> Stream:
+def _open_local(path: str, binary: bool, encoding: str | None) -> FileObject:
     return open(path, "rb") if binary else as_text(io.FileIO(path), path, encoding)
 
 
 @pipe
-class FileOpener(StatedLength, IterDataPipe[NamedStream]):
+class FileOpener(StatedLength, IterDataPipe[NamedFile]):
+    """Pairs each path with its open file. See `IterDataPipe.open_files`."""
+
     datapipe: Path | Iterable[Path]
     mode: str = "r"
     encoding: str | None = None
@@ -155,10 +162,10 @@ class FileOpener(StatedLength, IterDataPipe[NamedStream]):
 
 def _paths(source: Path | Iterable[Path], setting: Setting) -> Plan:
     paths = source if isinstance(source, Iterable) else [source]
-    return Listed(paths) if type(paths) in (list, tuple) else setting.plan(paths)
+    return FromSequence(paths) if type(paths) in (list, tuple) else setting.plan(paths)
 
 
-def _open_by_fsspec(url: str, options: dict[str, object], mode: str, how: Mapping[str, Any]) -> Stream:
+def _open_by_fsspec(url: str, options: dict[str, object], mode: str, how: Mapping[str, Any]) -> FileObject:
     system, path = file_system(url, options)
     if mode not in ("r", "rt"):
         return retrying(lambda: system.open(path, mode, **how), url)
@@ -167,7 +174,9 @@ def _open_by_fsspec(url: str, options: dict[str, object], mode: str, how: Mappin
     return as_text(file, redact(url), how.get("encoding"), how.get("errors", "strict"), how.get("newline"))
 
 
-class FSSpecFileOpener(SameLength, IterDataPipe[NamedStream]):
+class FSSpecFileOpener(SameLength, IterDataPipe[NamedFile]):
+    """Pairs each URL with its open file. See `IterDataPipe.open_files_by_fsspec`."""
+
     source_datapipe: Iterable[str]
 
     def __init__(
@@ -198,6 +207,8 @@ def _open_url(url: str, options: dict[str, object], known: Remote | None = None)
 
 
 class HttpReader(StatedLength, IterDataPipe[NamedBinary]):
+    """Pairs each URL with its content as a binary file. See `IterDataPipe.read_from_http`."""
+
     def __init__(
         self,
         source_datapipe: Iterable[str],
