@@ -14,7 +14,9 @@ Item = TypeVar("Item")
 
 
 def _start(pool: ThreadPoolExecutor, function: Callable[[Item], T], item: Item) -> Future[T]:
-    """Once the main thread has ended, pools take no work. A thread or an exit handler then does its own."""
+    """Run `function(item)` on the pool. A pool takes no work once the main thread has ended, and the call is then made
+    here.
+    """
     try:
         return pool.submit(function, item)
     except RuntimeError:
@@ -53,7 +55,7 @@ def map_ahead(
     weight: Callable[[Item], float] | None = None,
     queued: int = 0,
 ) -> Iterator[T]:
-    """`map`, which runs `threads + queued` items ahead, or fewer if their weights add up to 1."""
+    """As `map`, on so many `threads`. It runs `threads + queued` items ahead, or fewer if their weights add up to 1."""
     if threads == 0:
         yield from map(function, items)
         return

@@ -31,16 +31,19 @@ class Offset(NamedTuple):
 
 
 class Chunk(Protocol):
-    """What the steps of a stream need of its rows."""
+    """Some consecutive rows, which travel through a stream together. These methods are all that the steps need."""
 
     def __len__(self) -> int: ...
 
-    def cut(self, start: int, stop: int) -> Self: ...
+    def cut(self, start: int, stop: int) -> Self:
+        """The rows from `start` up to `stop`."""
 
-    def pick(self, indices: Indices) -> Self: ...
+    def pick(self, indices: Indices) -> Self:
+        """The rows at these indices, in their order."""
 
     @classmethod
-    def join(cls, chunks: Sequence[Self]) -> Self: ...
+    def join(cls, chunks: Sequence[Self]) -> Self:
+        """The rows of all the chunks, end to end."""
 
 
 C = TypeVar("C", bound=Chunk)
@@ -61,6 +64,7 @@ class Runner(Protocol):
 
 
 def run_inline(work: Callable[[Job], Result], jobs: Iterator[tuple[Job, Note]]) -> Iterator[tuple[Result, Note]]:
+    """The `Runner` that runs each job in this thread, when its result is asked for."""
     name = timing.name_of(work)
     return ((timing.stage(name, work, job), note) for job, note in jobs)
 
@@ -68,7 +72,8 @@ def run_inline(work: Callable[[Job], Result], jobs: Iterator[tuple[Job, Note]]) 
 class Demand:
     """How many rows are sure to be used. User code runs on no more, so it sees no row that the program never takes.
 
-    Each reader has one. There is no bound, and user code runs on whole units, unless a later step has set one.
+    Each `Reader` has one, which also looks at that of the `later` step that reads from it. If no step has set a
+    `bound`, user code runs on whole units.
     """
 
     def __init__(self, later: Demand | None = None, bound: int | None = None, singly: bool = False) -> None:
@@ -79,6 +84,7 @@ class Demand:
 
     @property
     def rows(self) -> int | None:
+        """The number of rows, or None if there is no bound."""
         if self.singly:
             return 1
         later = None if self.later is None else self.later.rows
@@ -92,11 +98,11 @@ class Context:
     """All that a pass depends on, apart from the stream."""
 
     epoch: int = 0
-    shuffle_seed: int = 0  # The seed of whatever was given none.
-    key: int = 0  # What user code draws from.
-    common: int = 0  # What a generator draws from. Parts that each keep some of its rows must agree on it.
+    shuffle_seed: int = 0  # The seed of the shuffles and mixes that were given none.
+    key: int = 0  # The key that the random numbers of user code are derived from.
+    common: int = 0  # As `key`, but the same in all the processes that each keep some of a generator's rows.
     lap: tuple[int, ...] = ()  # Which repetition this is, for each step that repeats.
-    cuts: tuple[Sequence[int], ...] = ()  # See `streams.lanes`.
+    cuts: tuple[Sequence[int], ...] = ()  # Each change in the number of ranks in this epoch. See `streams.lanes`.
     run: Runner = run_inline
     seeds: bool = True  # Whether the global generators are seeded around user code. Threads cannot have that.
     reads_away: bool = False  # Whether `run` is to read the blocks too, as on a cluster.
@@ -104,7 +110,7 @@ class Context:
     shares: bool = True  # Whether the branches of a fork read their input together. After a resume they cannot.
     totals: list[int] = field(default_factory=list)  # The rows of all ranks, once a stride has met its end.
     pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.
-    reshuffles: int = 0  # It changes the order of a part's rows, and never which rows those are.
+    reshuffles: int = 0  # The earlier passes in this epoch. Each has another order, but the same rows on each rank.
     free_key: int | None = None  # If set, it takes the place of `key` for user code that no choice of rows depends on.
     user_seeds: UserSeeds | None = None  # If set, they take the place of all the keys.
     worker: WorkerInfo | None = None  # If set, what `get_worker_info` is to give in a generator.
@@ -114,17 +120,20 @@ class Context:
 
     @property
     def wanted(self) -> int | None:
-        """See `Demand`."""
+        """How many rows are sure to be used, or None if there is no bound. See `Demand`."""
         return None if self.demand is None else self.demand.rows
 
     @property
     def turn(self) -> tuple[int, ...]:
-        """What makes a shuffle or a mix differ from one time to the next."""
+        """The epoch and the laps that count. They make a shuffle or a mix differ from one time to the next."""
         return (int(self.epoch), *self.lap) if self.pinned is None else (0, *self.lap[self.pinned :])
 
 
 class Stream(Protocol[Rows_co]):
-    def open(self, context: Context, cursor: Cursor) -> Chunks[Rows_co]: ...
+    """Anything that gives chunks with their cursors."""
+
+    def open(self, context: Context, cursor: Cursor) -> Chunks[Rows_co]:
+        """The chunk that had this cursor, and all that follow it."""
 
 
 class Reader(Generic[C]):
@@ -143,6 +152,7 @@ class Reader(Generic[C]):
 
     @property
     def position(self) -> Position:
+        """The place after the last row that was read. A new reader can start from it."""
         return [self._cursor, self._used + self._skip]
 
     @property

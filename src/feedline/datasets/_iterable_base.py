@@ -56,7 +56,9 @@ class Reached(NamedTuple):
 
 
 class _Progress:
-    """Its `place` is replaced as a whole, so a signal handler cannot find it half written."""
+    """How far a running pass has come. Its `place` is replaced as a whole, so a signal handler cannot find it half
+    written.
+    """
 
     def __init__(self, first: Reached) -> None:
         self.first, self.place = first, (first.position, first.rows)
@@ -82,6 +84,8 @@ class IterableColumn:
 
 
 class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
+    """The half of `IterableDataset` that reads it, and saves and loads its position."""
+
     def __init__(
         self,
         plan: Plan[TableChunk] | Layouts,
@@ -107,9 +111,11 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     @property
     def plan(self) -> Plan[TableChunk]:
+        """The plan that is in use."""
         return self.layouts.numbered(self.layout)
 
     def with_layouts(self, layouts: Layouts) -> Self:
+        """A copy of this stream with other plans."""
         if self._loaded is not None and layouts is not self.layouts:
             raise ValueError("This step would lose the state that was loaded. Load it after the stream's last step.")
         dataset = copy.copy(self)
@@ -127,6 +133,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return dataset
 
     def then(self, verb: Callable[[Plan[TableChunk]], Plan[TableChunk]]) -> Self:
+        """A copy of this stream, with `verb` applied to both its plans."""
         return self.with_layouts(self.layouts.then(verb))
 
     def dealt(self, dealing: Dealing) -> Self:
@@ -141,18 +148,23 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     # The seeds of shuffles and mixes that were given none
 
     def new_lot(self) -> Lot:
-        """From NumPy's generator, as a `Dataset`'s unseeded shuffle is."""
+        """A seed for a shuffle or a mix that was given none. It comes from NumPy's generator, as that of a `Dataset`
+        does.
+        """
         seed = int(np.random.randint(1, 2**31)) << 31 | int(np.random.randint(2**31))
         self._lots_made[0] += 1
         return Lot(seed, derive("split", self._lots_made[0]))
 
     @property
     def lots(self) -> list[Lot]:
+        """Those of all its shuffles and mixes that were given no seed."""
         return list(dict.fromkeys(step.lot for plan in self.layouts for step in plan.walk() if step.lot is not None))
 
     @property
     def shuffle_seeds(self) -> list[int]:
-        """The seeds, which a state holds. Setting them also moves the streams that share them, such as a `take`."""
+        """The seeds of its `lots`, which a state holds. Setting them also moves the streams that share them, such as a
+        `take`.
+        """
         return [lot.seed for lot in self.lots]
 
     @shuffle_seeds.setter
@@ -178,23 +190,27 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     @property
     def features(self) -> Features | None:
-        """None after a `map` or a generator without `features=`."""
+        """The type of each column. It is None after a `map` or a generator without `features=`."""
         return None if self._sample is None else Features(self._sample.features).copy()
 
     @property
     def column_names(self) -> list[str] | None:
+        """The names of the columns, or None if the `features` are unknown."""
         return None if self._sample is None else list(self._sample.features)
 
     @property
     def num_columns(self) -> int | None:
+        """The number of columns, or None if the `features` are unknown."""
         return None if self._sample is None else len(self._sample.features)
 
     @functools.cached_property
     def info(self) -> DatasetInfo:  # type: ignore[override]
+        """The description of the dataset, with its present `features`."""
         return dataclasses.replace(self._info, features=self.features)
 
     @property
     def num_shards(self) -> int:
+        """The number of parts that can be read independently, such as files."""
         return self.plan.num_shards
 
     n_shards = num_shards
@@ -207,16 +223,23 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that `set_epoch` or a loaded state has set, or 0."""
         return self._shared_epoch.latest(self._epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffles differ from epoch to epoch. Without this, our loader still gives each pass a new order."""
+        """Choose the epoch, on which the order of each shuffle depends. Without this, our loader still gives each pass
+        a new order.
+        """
         self._epoch, self._shared_epoch = int(epoch), self._shared_epoch.told(int(epoch))
         self._epoch_is_waiting = True
         self.note_epoch_set()
 
     def new_pass(self, key: int, common: int = 0, user_seeds: UserSeeds | None = None) -> PassStart:
-        """A reshuffle counts as a new epoch, unless something may divide the rows by their order."""
+        """What a pass that begins now starts with.
+
+        A further pass in one epoch is read as a later epoch would be, unless something may divide the rows by their
+        order.
+        """
         self._epoch_is_waiting = False
         has_ranks = rank_and_world_size()[1] > 1 or (self.ranks is not None and self.ranks[1] > 1)
         start = PassStart(self.layout, self.epoch, key=key, common=common, user_seeds=user_seeds)
@@ -259,7 +282,9 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
             )
 
     def _own_start(self) -> PassStart:
-        """Outside our loader, user code follows the user's generators, unless several processes must draw alike."""
+        """The start of a pass outside our loader. User code follows the user's generators there, unless several
+        processes must draw alike.
+        """
         info, rank = torch.utils.data.get_worker_info(), self.ranks[0] if self.ranks else 0
         plan, has_transform = self.plan, self._format.type == "custom"
         if not (has_generator(plan) or any(step.work for step in plan.walk())):
@@ -274,9 +299,10 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return self.new_pass(key=key, user_seeds=user_seeds().branch(rank))
 
     def _reader_of_share(self, info: WorkerInfo) -> int | None:
-        """The one worker that reads it, if the user's own dataset may have made it the share of a worker.
+        """The one worker that is to read this stream, if a user's dataset may have sharded it for a worker already.
 
-        If the dataset has, each worker gets its whole share. If all hold the same share, it still comes once.
+        If the dataset has, each worker gets its whole share. If all the workers hold the same share, it still comes
+        only once.
         """
         (rank, world), workers = rank_and_world_size(), info.num_workers
         for number, total in reversed(() if info.dataset is self else self.shares):
@@ -348,17 +374,26 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
             yield batch
 
     def chunks(self, size: int) -> Iterator[TableChunk]:
-        """An iteration, before any format."""
+        """Iterate over chunks of `size` rows, to which no format has been applied."""
         return self._batches(self._prepare(), size, 1, lambda chunk: chunk)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        """Batches of columns."""
+        """Iterate over batches, each a dict of columns.
+
+        >>> for batch in stream.iter(batch_size=100):
+        ...     print(len(batch["text"]))
+        """
         size, reading = checked_count("batch_size", batch_size), self.reading
         least = size if drop_last_batch else 1
         return self._batches(self._prepare(), size, least, lambda chunk: reading.source(chunk).batch(range(len(chunk))))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last row of the latest iteration, as plain JSON. For our loader, save the loader's."""
+        """The position after the last row of the latest iteration, as plain JSON. With our loader, save the loader's
+        state instead.
+
+        >>> state = stream.state_dict()
+        >>> stream.load_state_dict(state)
+        """
         state: dict[str, object] = {"version": STATE_VERSION, "data": self.identity, "place": self._place()}
         state |= {"entropy": self.shuffle_seeds, "epoch": self.epoch, "reshuffles": self.reshuffles}
         state |= {"layout": self.layout, "start": None}
@@ -368,7 +403,9 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return copy.deepcopy(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next iteration goes on from there, unless `set_epoch` has asked for a later epoch or is called next."""
+        """Make the next iteration go on from this state, unless `set_epoch` has asked for a later epoch or is called
+        next.
+        """
         state = copy.deepcopy(dict(state_dict))
         if state.get("version") != STATE_VERSION:
             raise ValueError("This state was not saved by a feedline stream of this version.")

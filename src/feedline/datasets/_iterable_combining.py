@@ -61,7 +61,7 @@ class _Conformed:
 def _joined(
     streams: Sequence[IterableDataset], join: Callable[[tuple[Plan[TableChunk], ...]], Plan[TableChunk]]
 ) -> Layouts:
-    """With the same columns in all the rows."""
+    """Join the streams, and give all the rows the same columns."""
     firsts, currents = zip(*(stream.layouts for stream in streams), strict=True)
     declared = [stream.features for stream in streams]
     known = [features for features in declared if features is not None]
@@ -76,6 +76,7 @@ def _joined(
 def concatenated(
     streams: Sequence[IterableDataset], axis: int, info: DatasetInfo | None, split: str | None
 ) -> IterableDataset:
+    """`concatenate_datasets` for streams."""
     if not axis:
         return IterableDataset.joined(streams, _joined(streams, Concatenate), info, split)
     layouts = Layouts(*(Zip(plans, beside) for plans in zip(*(stream.layouts for stream in streams), strict=True)))
@@ -90,6 +91,7 @@ def interleaved(
     info: DatasetInfo | None,
     split: str | None,
 ) -> IterableDataset:
+    """`interleave_datasets` for streams."""
     mix = functools.partial(
         Mix,
         probabilities=None if probabilities is None else tuple(probabilities),

@@ -16,7 +16,11 @@ D = TypeVar("D", "Dataset", IterableDataset)
 
 
 def split_dataset_by_node(dataset: D, rank: int, world_size: int, strategy: str = "auto") -> D:
-    """A `Dataset` is cut into consecutive chunks.
+    """The share of one rank, so that all the ranks together have each row once.
+
+    >>> mine = split_dataset_by_node(dataset, rank=0, world_size=8)
+
+    A `Dataset` is cut into parts of consecutive rows.
 
     A shuffled stream with known row counts is cut into equal lanes, and each rank reads only its own. Any other
     stream gives whole shards if they divide evenly, and else one row in `world_size`.

@@ -25,10 +25,10 @@ from feedline.datasets._stream.packing import Pack
 from feedline.datasets._stream.steps import Filter, Map
 from feedline.datasets.features import Features
 from feedline.datasets.info import DatasetInfo
-from feedline.streams.applying import Apply, Function, V, Work
+from feedline.streams.applying import Apply, Function, V
 from feedline.streams.plan import Plan, Shuffling
 from feedline.streams.source import Source
-from feedline.streams.steps import Change, Group, Repeat, Slice
+from feedline.streams.steps import Change, Group, Repeat, Seeded, Slice
 
 
 def _add_cell(name: str, column: Sequence[object], row: Container[str], index: int) -> dict[str, object]:
@@ -68,16 +68,25 @@ class IterableDataset(StreamBase):
         gen_kwargs: Mapping[str, object] | None = None,
         split: str = "train",
     ) -> Self:
-        """The lists in `gen_kwargs` are its shards."""
-        return cls(
-            Source.of(GeneratorShards(generator, gen_kwargs or {}, features and Features(features))), split=split
-        )
+        """A stream of the dicts that a generator function yields. The function is called again in each epoch.
+
+        Lists among the `gen_kwargs` are the stream's shards: each call gets a list with one of their items.
+
+        >>> def lines(paths):
+        ...     for path in paths:
+        ...         yield from ({"text": line} for line in open(path))
+        >>> stream = IterableDataset.from_generator(lines, gen_kwargs={"paths": ["a.txt", "b.txt"]})
+        """
+        shards = GeneratorShards(generator, gen_kwargs or {}, features and Features(features))
+        return cls(Source.of(shards), split=split)
 
     @classmethod
     def joined(
         cls, streams: Sequence[IterableDataset], layouts: Layouts, info: DatasetInfo | None, split: str | None
     ) -> Self:
-        """For plans that are made of these streams'. The format is kept if they all have the same."""
+        """The stream for `layouts` that join the plans of these streams. It keeps their format if they all have the
+        same.
+        """
         if len({stream.ranks for stream in streams}) > 1:
             raise ValueError("Streams that are joined must all be split by node alike, or none of them.")
         alike = all(stream._format == streams[0]._format for stream in streams)
@@ -95,16 +104,18 @@ class IterableDataset(StreamBase):
         buffer_size: int = 1000,
         max_buffer_input_shards: int = 10,
     ) -> Self:
-        """Permute the blocks or shards, then the rows in windows of at least `buffer_size`, anew in each epoch."""
+        """Permute the blocks or shards, and then the rows in windows of at least `buffer_size`, anew in each epoch.
+
+        A window mixes the rows of about `max_buffer_input_shards` blocks or shards.
+
+        >>> stream = stream.shuffle(seed=0, buffer_size=10_000)
+        """
         if seed is None and generator is not None:
             seed = int(copy.deepcopy(generator).integers(2**62))
         seed = None if seed is None else operator.index(seed)
-        shuffling = Shuffling(
-            seed,
-            checked_count("buffer_size", buffer_size),
-            checked_count("max_buffer_input_shards", max_buffer_input_shards),
-            lot=self.new_lot() if seed is None else None,
-        )
+        size = checked_count("buffer_size", buffer_size)
+        inputs = checked_count("max_buffer_input_shards", max_buffer_input_shards)
+        shuffling = Shuffling(seed, size, inputs, lot=self.new_lot() if seed is None else None)
         return self._each_its_way(lambda plan, is_current: plan.shuffled(shuffling._replace(thorough=is_current)))
 
     def _each_its_way(self, verb: Callable[[Plan[TableChunk], bool], Plan[TableChunk]]) -> Self:
@@ -117,13 +128,21 @@ class IterableDataset(StreamBase):
         return self.then(lambda plan: Slice(plan, start, stop))
 
     def take(self, n: int) -> Self:
+        """The first `n` rows. They are the same rows in every epoch, so they never overlap with those of `skip(n)`.
+
+        >>> validation, train = stream.take(1000), stream.skip(1000)
+        """
         return self._slice(0, checked_count("n", n, 0))
 
     def skip(self, n: int) -> Self:
+        """All but the first `n` rows. See `take`."""
         return self._slice(checked_count("n", n, 0), None)
 
     def shard(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
-        """A share of the whole shards."""
+        """Divide the stream's whole shards into `num_shards` parts, and keep the part `index`.
+
+        A part has consecutive shards if `contiguous`, and otherwise every `num_shards`th one.
+        """
         if not 0 <= index < num_shards:
             raise ValueError(f"The index of a shard must be from 0 to {num_shards - 1}, not {index}.")
         dataset = self.then(lambda plan: plan.sharded(num_shards, index, contiguous))
@@ -140,7 +159,7 @@ class IterableDataset(StreamBase):
         return self.then(lambda plan: plan.resharded())
 
     def repeat(self, num_times: int | None) -> Self:
-        """Without end for None. Each lap is shuffled anew."""
+        """The stream `num_times` over, or without end for None. A shuffle before it gives each lap a new order."""
         return self.then(lambda plan: Repeat(plan, None if num_times is None else max(num_times, 0)))
 
     # Computing
@@ -148,7 +167,7 @@ class IterableDataset(StreamBase):
     def _apply(self, function: Function[TableChunk, V]) -> Self:
         for earlier in filter(None, (step.effects for step in self.plan.walk())):
             function.effects.changes |= function.effects.reaches & earlier.changes  # It reads what that one writes.
-        work = Work(function)
+        work = Seeded(function)
         return self._each_its_way(lambda plan, is_current: Apply(plan, work, ordered=is_current))
 
     def map(
@@ -163,7 +182,12 @@ class IterableDataset(StreamBase):
         features: Features | None = None,
         fn_kwargs: dict[str, object] | None = None,
     ) -> Self:
-        """As `Dataset.map`, as the rows are read. In our loader it runs on all the workers."""
+        """Update each row with the dict that `function` returns, as the rows are read.
+
+        The arguments are those of `Dataset.map`. In our loader the function runs on all the workers.
+
+        >>> stream = stream.map(lambda rows: tokenizer(rows["text"]), batched=True, remove_columns="text")
+        """
         call = _call(function or nothing, with_indices, input_columns, batched, batch_size, fn_kwargs)
         removed, declared = listed(remove_columns or ()), features and Features(features)
         call = dataclasses.replace(call, remove_columns=removed, features=declared, missing=ABSENT)
@@ -178,6 +202,10 @@ class IterableDataset(StreamBase):
         batch_size: int | None = 1000,
         fn_kwargs: dict[str, object] | None = None,
     ) -> Self:
+        """Keep the rows for which `function` is true, as they are read. The arguments are those of `Dataset.filter`.
+
+        >>> stream = stream.filter(lambda row: len(row["text"]) > 100)
+        """
         if function is None:
             return self.with_layouts(self.layouts)
         call = _call(function, with_indices, input_columns, batched, batch_size, fn_kwargs)
@@ -205,11 +233,13 @@ class IterableDataset(StreamBase):
         return self.then(lambda plan: Change(plan, change, name))
 
     def select_columns(self, column_names: Names) -> Self:
+        """Keep only these columns, in this order. Directly on Parquet files, the others are not even read."""
         names = listed(column_names)
         narrow = self.then(lambda plan: narrowed(plan, lambda present: [n for n in present if n in names]))
         return narrow._change("only", functools.partial(TableChunk.only, names=names))
 
     def remove_columns(self, column_names: Names) -> Self:
+        """Drop these columns. Directly on Parquet files, they are not even read."""
         names = listed(column_names)
 
         def others(present: list[str]) -> list[str]:
@@ -220,9 +250,11 @@ class IterableDataset(StreamBase):
         return self._change("without", without) if narrow.plan is self.plan else narrow
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
+        """Give one column another name."""
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
+        """Rename columns, by a mapping from their old names to their new ones."""
         mapping, shown = dict(column_mapping), self._format.columns
         dataset = self._change("renamed", functools.partial(TableChunk.renamed, mapping=mapping))
         if mapping and shown is not None:
@@ -230,13 +262,19 @@ class IterableDataset(StreamBase):
         return dataset
 
     def add_column(self, name: str, column: Sequence[object]) -> Self:
+        """Add a column, which must have a value for each row of the stream."""
         added = self.map(functools.partial(_add_cell, name, column), with_indices=True)
         return added.skip(0)  # A later shuffle or split must not get ahead of it, since cells go by row number.
 
     def cast(self, features: Features) -> Self:
+        """Convert the columns to these features, as the rows are read."""
         return self._change("cast", Cast(Features(features)))
 
     def cast_column(self, column: str, feature: Any) -> Self:
+        """Convert one column to this feature, as the rows are read.
+
+        >>> stream = stream.cast_column("audio", Audio(sampling_rate=16_000))
+        """
         return self._change("cast", functools.partial(TableChunk.cast, features=Features({column: feature})))
 
     def decode(self, enable: bool = True, num_threads: int | None = None) -> Self:
@@ -250,11 +288,11 @@ class IterableDataset(StreamBase):
         output_all_columns: bool = False,
         **format_kwargs: Any,
     ) -> Self:
-        """As `Dataset.with_format`."""
+        """The stream with its values given in another format, such as "torch" or "numpy". See `Dataset.with_format`."""
         dataset = self.with_layouts(self.layouts)
         dataset._format = Format.checked(type, columns, output_all_columns, format_kwargs)
         return dataset
 
     def with_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> Self:
-        """As `Dataset.with_transform`."""
+        """The stream with `transform` applied to its rows as they are given out. See `Dataset.with_transform`."""
         return self.with_format("custom", columns, output_all_columns, transform=transform)

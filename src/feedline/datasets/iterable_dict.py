@@ -10,7 +10,11 @@ from feedline.datasets.iterable import IterableDataset
 
 
 class IterableDatasetDict(Splits[IterableDataset]):
-    """A verb is done to every split."""
+    """A dict of streams by the names of their splits. Each verb is applied to every split.
+
+    >>> splits = load_dataset("json", data_files={"train": "a.jsonl", "test": "b.jsonl"}, streaming=True)
+    >>> train = splits.map(tokenize)["train"]
+    """
 
     map, filter = each(IterableDataset.map), each(IterableDataset.filter)
     shuffle, with_format = each(IterableDataset.shuffle), each(IterableDataset.with_format)

@@ -10,13 +10,12 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from feedline.core import timing
 from feedline.core.stream import C, Chunks, Context, Cursor, Position, Reader, run_inline
-from feedline.core.user_code import generators
 from feedline.core.user_code.effects import Effects
 from feedline.execution.pickling import PackedError
 from feedline.streams.draws import FollowingUser, UnitDraws
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Plan, Shuffling
-from feedline.streams.steps import key_of
+from feedline.streams.steps import Seeded, key_of
 
 log = logging.getLogger("feedline")
 V = TypeVar("V")  # What a function makes of a chunk, before that is merged into it.
@@ -39,20 +38,24 @@ class Function(Protocol[C, V]):
     effects: Effects
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What messages and statistics call it."""
 
     @property
-    def rowwise(self) -> bool: ...
+    def rowwise(self) -> bool:
+        """Whether it treats each row by itself."""
 
     @property
-    def keeps_count(self) -> bool: ...
+    def keeps_count(self) -> bool:
+        """Whether it gives exactly one row for each row that it gets."""
 
     @property
-    def sees_indices(self) -> bool: ...
+    def sees_indices(self) -> bool:
+        """Whether it is told the numbers of its rows."""
 
     @property
     def call_rows(self) -> int:
-        """The rows of one call."""
+        """The number of rows that one call gets."""
 
     @property
     def least_rows(self) -> int:
@@ -64,32 +67,19 @@ class Function(Protocol[C, V]):
         """How many rows to give it from row `index` on. `sample` is a chunk of them."""
 
     def compute(self, chunk: C, index: int) -> Computed[V]:
-        """May run in another process, so it returns no more than it must."""
+        """Run it on a chunk that begins at row `index`. This may be in another process, so it returns no more than it
+        must.
+        """
 
-    def merge(self, chunk: C, value: V) -> C: ...
+    def merge(self, chunk: C, value: V) -> C:
+        """The chunk that results from `chunk` and what `compute` has made of it."""
 
     def shape(self, value: V) -> int | None:
         """A checksum of which rows it has given, or None if those are always the ones that it got."""
 
 
-class _Job(NamedTuple, Generic[C]):
-    chunk: C
-    first_row: int
-    key: int
-
-
-class Work(Generic[C, V]):
-    """A function, as a worker runs it."""
-
-    def __init__(self, function: Function[C, V]) -> None:
-        self.function, self.stage = function, function.name
-
-    def __call__(self, job: _Job[C]) -> Computed[V]:
-        return generators.call_seeded(job.key, job.first_row, self.function.compute, job.chunk, job.first_row)
-
-
 class _UnitCursor(NamedTuple):
-    """A cursor. The chunk is made of the rows from `start` to `stop` of the unit that begins at `position`."""
+    """The chunk is made of the rows from `start` to `stop` of the unit that begins at `position`."""
 
     position: Position | None = None
     first_row: int = 0
@@ -99,7 +89,10 @@ class _UnitCursor(NamedTuple):
 
 
 def note_shift(step: Plan[C], context: Context) -> None:
-    """A resumed step has given other rows than it did, so a count of those that were used cannot be trusted."""
+    """Deal with a resumed step that has given other rows than it did, so that the count of used rows cannot be trusted.
+
+    Where it is safe, the whole chunk is given again. Otherwise this raises.
+    """
     if context.shifted is not None:
         log.warning("The stream's %s gives other rows than it did. To lose none, some come again.", step.describe())
         context.shifted.append(step.describe())
@@ -112,9 +105,13 @@ def note_shift(step: Plan[C], context: Context) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Apply(Local[C], Generic[C, V]):
-    """Units and seeds go by row number, so workers change only the speed."""
+    """Runs a function on *units* of consecutive rows.
 
-    runs: Work[C, V]
+    The bounds and the seed of a unit depend only on the number of its first row, so workers change nothing but the
+    speed.
+    """
+
+    runs: Seeded[Function[C, V]]
     ordered: bool  # Whether shuffles and splits are kept from changing what a function that minds it is given.
 
     @property
@@ -122,7 +119,7 @@ class Apply(Local[C], Generic[C, V]):
         return self.runs.function
 
     @property
-    def work(self) -> Work[C, V]:
+    def work(self) -> Seeded[Function[C, V]]:
         return self.runs
 
     @property
@@ -161,7 +158,11 @@ class Apply(Local[C], Generic[C, V]):
         return self.function.name
 
     def shuffled(self, shuffling: Shuffling) -> Plan[C]:
-        """Once shards change places, an index is no row's number. It is then enough that no two rows share one."""
+        """A shuffle may get ahead of a function that takes one row and its index, if there are several shards.
+
+        Once shards change places, an index is not the number of a row in the data anyway. It is enough that no two rows
+        share one.
+        """
         by_row = self.function.call_rows == 1 and not self.keeps_state
         if self.needs_order and by_row and self.function.sees_indices and self.num_shards > 1:
             return self.over(self.upstream.shuffled(shuffling))
@@ -196,15 +197,17 @@ class Apply(Local[C], Generic[C, V]):
         for computed, (chunk, place) in context.run(self.work, self._jobs(reader, key, index)):
             yield from self._merged(chunk, computed, place)
 
-    def _jobs(self, reader: Reader[C], key: int, index: int) -> Iterator[tuple[_Job[C], tuple[C, _UnitCursor]]]:
+    def _jobs(
+        self, reader: Reader[C], key: int, index: int
+    ) -> Iterator[tuple[tuple[C, int, int | None], tuple[C, _UnitCursor]]]:
         while reader.available():
             place = _UnitCursor(reader.position, index)
             chunk = self._read(reader, self.function.unit(index, reader.at_hand))
-            yield _Job(chunk, index, key), (chunk, place)
+            yield (chunk, index, key), (chunk, place)
             index += len(chunk)
 
     def _read(self, reader: Reader[C], count: int) -> C:
-        """If the input fails, the calls that have all their rows come first."""
+        """Read `count` rows. If the input fails, first return the rows of the calls that are complete."""
         chunk = reader.take(count, up_to_error=True)
         if reader.failure is None:
             return chunk

@@ -14,7 +14,10 @@ from feedline.streams.plan import Plan, Shuffling, Step, agreed, late
 
 @dataclass(eq=False)
 class Dealing:
-    """If it `pads`, a last round that is short is filled with repeats, so that all ranks get a full batch."""
+    """How batches of `size` rows go to the ranks. In each *round*, every rank gets one batch.
+
+    If it `pads`, a last round that is short is filled with repeated rows, so that all ranks get a full batch.
+    """
 
     rank: int
     world: int
@@ -24,10 +27,11 @@ class Dealing:
     remainder: int = -1  # The rows in that round that are not repeats, once they are known.
 
     def note(self, rows: int) -> None:
+        """Set `remainder` for a stream that ends with so many rows."""
         self.remainder = rows % (self.size * self.world) if self.pads and not self.drop_last else -1
 
     def count(self, rows: int) -> int:
-        """How many of them this rank gets."""
+        """How many of so many rows this rank gets."""
         rounds, short = divmod(rows, self.size * self.world)
         if self.drop_last or not short:
             return rounds * self.size
@@ -35,13 +39,14 @@ class Dealing:
         return rounds * self.size + last
 
     def places(self, rows: int) -> Indices:
+        """The numbers of the rows that this rank gets, out of so many."""
         rounds, within = np.divmod(np.arange(self.count(rows)), self.size)
         return ((rounds * self.world + self.rank) * self.size + within) % max(rows, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Deal(Step[C]):
-    """Every rank reads all of its input. So it needs no row counts, and loses no row."""
+    """Keeps this rank's batches. Every rank reads all of the input, so this needs no row counts and loses no row."""
 
     dealing: Dealing
     shuffling: Shuffling | None = None  # If set, it reorders this rank's rows. A short last round stays last.
@@ -73,4 +78,5 @@ class Deal(Step[C]):
 
 
 def deal(plan: Plan[C], dealing: Dealing) -> Plan[C]:
+    """This rank's batches of the plan."""
     return late(plan, lambda upstream: Deal(upstream, dealing))

@@ -17,7 +17,10 @@ from feedline.core.user_code.held_generators import LibraryGenerators, set_state
 
 
 def user_seeds() -> UserSeeds:
-    """Reading them draws nothing, so a look at a stream on one rank leaves that rank's generators like the others'."""
+    """Seeds that follow from the state of the three global generators.
+
+    This draws nothing, so a rank that looks at a stream keeps its generators in step with those of the other ranks.
+    """
     now = generators.snapshot()
     return UserSeeds(*(int(digest(state)[:15], 16) for state in (now.python, now.numpy, now.torch)))
 

@@ -35,7 +35,7 @@ class _Joined(Plan[C]):
 
 @dataclass(frozen=True, eq=False)
 class _Spreading(_Joined[C]):
-    """What is asked of it is asked of each input."""
+    """A join that hands each shuffle and split on to all its inputs."""
 
     def _each_shuffled(self, shuffling: Shuffling) -> Plan[C]:
         branches = (shuffling._replace(branch=(*shuffling.branch, number)) for number in itertools.count())
@@ -62,6 +62,8 @@ class _Spreading(_Joined[C]):
 
 @dataclass(frozen=True, eq=False)
 class Concatenate(_Spreading[C]):
+    """All the rows of each input, one input after another."""
+
     @property
     def num_shards(self) -> int:
         return sum(stream.num_shards for stream in self.streams)
@@ -132,7 +134,7 @@ class _Input(Generic[C]):
         return self.lap > 0 or not self._reader.available()
 
     def take(self, count: int, restarts: bool) -> tuple[list[C], int | None]:
-        """Up to `count` rows, and how many of them were left of its first lap, if that has now ended."""
+        """Read up to `count` rows. If that ends its first lap, also return how many of them belonged to that lap."""
         parts, ended, fresh = [], None, not self.exhausted
         while count and (part := self._reader.read(count) or self._restart(count, restarts)) is not None:
             parts.append(part)
@@ -151,7 +153,10 @@ class _Input(Generic[C]):
 
 @dataclass(frozen=True, eq=False)
 class Mix(_Spreading[C]):
-    """Rows from the inputs in turn, or by lot. It ends when one is exhausted or, `until_all`, when each has been."""
+    """Rows from the inputs in turn, or drawn with `probabilities`.
+
+    It ends when one input has run out or, with `until_all`, when each has run out at least once.
+    """
 
     probabilities: tuple[float, ...] | None
     seed: int | None
@@ -180,6 +185,7 @@ class Mix(_Spreading[C]):
         return f"mix {how}, until {'all are' if self.until_all else 'one is'} exhausted{', restarting' * self.restarts}"
 
     def _draws(self, context: Context, number: int) -> Indices:
+        """The input that each row of this round comes from."""
         if self.probabilities is None:
             return (np.arange(_DRAWS) + number * _DRAWS) % len(self.streams)
         seed = seed_of(self.seed, self.lot, context)
@@ -189,7 +195,9 @@ class Mix(_Spreading[C]):
         return rng.choice(len(self.streams), _DRAWS, p=self.probabilities)
 
     def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
-        """A cursor is the number of a round and the inputs' states. For a part of a round it has its bounds too."""
+        """A cursor holds the number of a round and the inputs' cursors. If the chunk is only part of a round, it also
+        holds the bounds of that part.
+        """
         number, saved, *bounds = cursor or (0, [None] * len(self.streams))
         first, stop = bounds or (0, _DRAWS if cursor else None)
         inputs = [_Input(stream, for_input(context, n), *saved[n] or ()) for n, stream in enumerate(self.streams)]

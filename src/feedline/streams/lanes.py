@@ -26,13 +26,13 @@ _FIRST_WINDOWS = 16  # The first layout kept a lane at this many windows.
 
 
 def equal_edges(total: int, count: int) -> Indices:
-    """Earlier parts take the remainder."""
+    """The edges of `count` nearly equal parts of `total` rows. Earlier parts take the remainder."""
     numbers = np.arange(count + 1)
     return numbers * (total // count) + np.minimum(numbers, total % count)
 
 
 class Sequenced:
-    """Spans of places, end to end."""
+    """Some spans of places, which are counted as if they lay end to end."""
 
     def __init__(self, spans: Spans) -> None:
         self.spans, self._edges = spans, np.cumsum([0, *(stop - start for start, stop in spans)])
@@ -41,15 +41,18 @@ class Sequenced:
         return int(self._edges[-1])
 
     def between(self, start: int, stop: int) -> Spans:
+        """The spans that hold its places from the `start`th up to the `stop`th."""
         numbers = range(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))
         shifts = [(self.spans[n], self.spans[n][0] - int(self._edges[n])) for n in numbers] if start < stop else []
         return [(max(first, int(start) + shift), min(last, int(stop) + shift)) for (first, last), shift in shifts]
 
     def share(self, number: int, count: int) -> Sequenced:
+        """One of `count` nearly equal parts of it."""
         return Sequenced(self.between(*equal_edges(len(self), count)[number : number + 2]))
 
 
 def unread(total: int, cuts: Cuts) -> Sequenced:
+    """The places that were still to be read at the last of the `cuts`."""
     left = Sequenced([(0, total)])
     for world, read, held in cuts:
         edges = equal_edges(len(left), world).tolist()
@@ -59,6 +62,8 @@ def unread(total: int, cuts: Cuts) -> Sequenced:
 
 
 class BlockWindow(NamedTuple):
+    """Rows of a few blocks, which are read together and shuffled among themselves."""
+
     start: int  # Its first place.
     slices: list[BlockSlice]
 
@@ -76,12 +81,17 @@ class WindowSize(NamedTuple):
 
     @classmethod
     def thorough(cls, rows: int, inputs: int, slices: int) -> WindowSize:
-        """Windows of nearly equal size. A sliding buffer mixes beyond its `inputs`, so each has half as many more."""
+        """Windows of nearly equal size, for a lane of so many `slices`.
+
+        The sliding buffer of `datasets` mixes the rows of more than `inputs` blocks. To mix as well, a window has half
+        as many again.
+        """
         windows = max(slices // (inputs * 3 // 2), 1)
         return cls(rows, -(-slices // windows), inputs)
 
     @classmethod
     def first(cls, rows: int, inputs: int, slices: int) -> WindowSize:
+        """The size that release 0.1 used, in which its saved states go on."""
         return cls(rows, min(inputs, slices // _FIRST_WINDOWS))
 
     def is_met(self, rows: int, blocks: int, nbytes: int) -> bool:
@@ -90,14 +100,14 @@ class WindowSize(NamedTuple):
 
 
 def slices_of(edges: Indices, start: int, stop: int) -> list[BlockSlice]:
-    """Those of the lane from `start` to `stop`. `edges` are the places at which the blocks begin."""
+    """The rows of each block that lie in the lane from `start` to `stop`. The blocks begin at the places `edges`."""
     first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
     bounds = enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first)
     return [(block, max(start, low) - low, min(high, stop) - low) for block, (low, high) in bounds]
 
 
 def windows(slices: Sequence[BlockSlice], nbytes: Indices, start: int, size: WindowSize) -> Iterator[BlockWindow]:
-    """Those of a lane that begins at the place `start`."""
+    """Group the `slices` of a lane into windows. The lane begins at the place `start`."""
     window, rows, weight = BlockWindow(start, []), 0, 0
     for part, more in zip(slices, nbytes[[block for block, _, _ in slices]].tolist(), strict=True):
         window.slices.append(part)

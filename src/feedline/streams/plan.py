@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Lot:
-    """The seed of a shuffle or a mix that was given none. All the streams that are made from it share this object."""
+    """The seed of a shuffle or a mix that was given none. All the streams that are made from it share this object.
+
+    A `take` and a `skip` after one shuffle are its two *sides*, and usually serve as a validation split and a training
+    split.
+    """
 
     seed: int
     split_seed: int  # It becomes the seed once both a `take` and a `skip` depend on it, so that they are repeatable.
@@ -34,16 +38,22 @@ class Lot:
     sides_read: set[str] = field(default_factory=set)
 
     def add_side(self, side: str) -> None:
+        """Once there are two sides, they must be the same in every run. So they get a fixed seed, unless one has been
+        read.
+        """
         if len(self.sides) == 1 and side not in self.sides and not self.sides_read:
             self.seed = self.split_seed
         self.sides.add(side)
 
 
 def seed_of(seed: int | None, lot: Lot | None, context: Context) -> int:
+    """The seed that the user gave, or else that of the lot, or else that of the pass."""
     return seed if seed is not None else context.shuffle_seed if lot is None else lot.seed
 
 
 class Shuffling(NamedTuple):
+    """The options of one `shuffle`, which travel up the plan to the step that carries it out."""
+
     seed: int | None
     buffer_size: int
     inputs: int  # Shards or blocks to mix at a time.
@@ -53,41 +63,54 @@ class Shuffling(NamedTuple):
     branch: tuple[int, ...] = ()  # Sets the inputs of a join apart, which may be the same stream.
 
     def rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
+        """A generator for one `purpose`, which draws differently in each epoch, lap and pass."""
         again = ("again", context.reshuffles) if context.reshuffles else ()
         seed = seed_of(self.seed, self.lot, context)
         return np.random.default_rng(derive(seed, *context.turn, *again, *self.branch, *purpose))
 
     def epoch_rng(self, context: Context, *purpose: int | str) -> np.random.Generator:
-        """For an order that parts are cut from."""
+        """As `rng`, but the same in all the passes of an epoch. An order that is divided among ranks needs that."""
         return self.rng(dataclasses.replace(context, reshuffles=0), *purpose)
 
 
 class Part(NamedTuple):
+    """One of `total` shares of a stream, for a rank or for a worker of torch's loader."""
+
     number: int
     total: int
-    of_ranks: bool  # Else it is that of a worker of torch's.
+    of_ranks: bool  # If False, it is the share of a worker of torch's loader.
     run: int = 1  # Where rows are dealt out, this many go to a part at a time.
 
 
 class Plan(ABC, Generic[C]):
+    """A source of chunks, or a step together with all that it reads from.
+
+    A subclass must give `open` and `identity`. The other methods have defaults that are right for any step. A step
+    overrides one where it can tell more, or can hand a shuffle or a split on to its input.
+    """
+
     @abstractmethod
-    def open(self, context: Context, cursor: Cursor) -> Chunks[C]: ...
+    def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
+        """Start a pass, at the chunk that had this cursor, or at the beginning for None."""
 
     @property
     def inputs(self) -> tuple[Plan[C], ...]:
+        """The plans that this step reads from."""
         return ()
 
     def with_inputs(self, change: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
+        """The same step, with each of its inputs put through `change`."""
         return self
 
     def walk(self) -> Iterator[Plan[C]]:
-        """Sources first."""
+        """All the steps up to and including this one. Each comes after its inputs."""
         for upstream in self.inputs:
             yield from upstream.walk()
         yield self
 
     @property
     def num_shards(self) -> int:
+        """Among how many readers its shards could be divided."""
         return min(upstream.num_shards for upstream in self.inputs)
 
     @property
@@ -112,14 +135,17 @@ class Plan(ABC, Generic[C]):
 
     @property
     def keeps_state(self) -> bool:
+        """Whether the user code at this step changes anything that outlives its call."""
         return self.effects is not None and bool(self.effects.changes)
 
     @property
     def lot(self) -> Lot | None:
+        """Where this step gets its seed, if it is a shuffle or a mix that was given none."""
         return None
 
     @property
     def seeded(self) -> bool:
+        """Whether the user has given a seed to each of its shuffles and mixes."""
         return all(upstream.seeded for upstream in self.inputs)
 
     @property
@@ -129,7 +155,9 @@ class Plan(ABC, Generic[C]):
 
     @property
     def elastic(self) -> bool:
-        """Whether its rows are those of a source's lanes, one for one."""
+        """Whether its state can resume on another number of ranks. Its rows must be those of a source's lanes, one for
+        one.
+        """
         return False
 
     @property
@@ -154,6 +182,7 @@ class Plan(ABC, Generic[C]):
         return digest([step.identity().encoded() for step in self.walk()])
 
     def shuffled(self, shuffling: Shuffling) -> Plan[C]:
+        """This plan with its shards and its rows shuffled."""
         return Window(self.reordered(shuffling._replace(rows=False)), shuffling)
 
     def splits_whole(self, part: Part) -> bool:
@@ -167,20 +196,26 @@ class Plan(ABC, Generic[C]):
         return [self] if count is None else [self.split(Part(n, count, of_ranks=False)) for n in range(count)]
 
     def reordered(self, shuffling: Shuffling) -> Plan[C]:
+        """This plan with its shards shuffled."""
         return self
 
     def resharded(self) -> Plan[C]:
+        """This plan with each block of its source as a shard."""
         return self
 
     def split(self, part: Part) -> Plan[C]:
+        """One part of its rows. All the parts together have each row once."""
         return Stride(self, part)
 
     def sharded(self, total: int, number: int, contiguous: bool) -> Plan[C]:
+        """A share of its whole shards, for `IterableDataset.shard`."""
         return Stride(self, Part(number, total, of_ranks=False))
 
 
 @dataclass(frozen=True, eq=False)
 class Step(Plan[C]):
+    """A plan that reads from one other plan."""
+
     upstream: Plan[C]
 
     @property
@@ -188,6 +223,7 @@ class Step(Plan[C]):
         return (self.upstream,)
 
     def over(self, upstream: Plan[C]) -> Plan[C]:
+        """The same step on another input."""
         return dataclasses.replace(self, upstream=upstream)
 
     def with_inputs(self, change: Callable[[Plan[C]], Plan[C]]) -> Plan[C]:
@@ -226,6 +262,7 @@ class Local(Step[C]):
 
     @property
     def keeps_count(self) -> bool:
+        """Whether it gives exactly one row for each row that it gets."""
         return False
 
     @property
@@ -336,20 +373,20 @@ class Abreast(Local[C]):
         readers = [Reader(strand, for_input(context, number), start) for number, (strand, start) in starts]
         shards = [max(strand.num_shards, 1) for strand in strands]
         steps = [max(self.shuffling.buffer_size * count // sum(shards), 1) for count in shards]
-        while any([reader.available() for reader in readers]):  # noqa: C419  Each must have opened its chunk.
+        while any([reader.available() for reader in readers]):  # noqa: C419  Every reader must be asked.
             positions = [reader.position for reader in readers]
             parts = [part for part in map(Reader.read, readers, steps) if part is not None]
             yield parts[0].join(parts), positions
 
 
 def row_shuffling(plan: Plan[C]) -> Shuffling | None:
-    """The last shuffle of rows in it."""
+    """The options of the last shuffle of rows in this plan, if it has one."""
     found = [getattr(step, "shuffling", None) for step in plan.walk()]
     return next((shuffling for shuffling in reversed(found) if shuffling is not None and shuffling.rows), None)
 
 
 def for_input(context: Context, number: int) -> Context:
-    """The inputs of a join each draw differently."""
+    """The context for one input of a join. Each input gets other random numbers."""
     return dataclasses.replace(
         context,
         key=derive(context.key, number),
@@ -359,7 +396,10 @@ def for_input(context: Context, number: int) -> Context:
 
 
 def agreed(plan: Plan[C], context: Context) -> Context:
-    """Where user code decides which rows there are, parts that each keep some of them must draw alike."""
+    """The context for a plan that several processes read, of which each keeps some rows by their place.
+
+    If user code decides which rows there are, it must draw the same numbers in all of them, or rows would be lost.
+    """
     context = dataclasses.replace(context, shifted=None)  # A row that comes twice would move the others' rows here.
     if any(step.decides_rows for step in plan.walk()):
         return dataclasses.replace(context, key=derive(context.common, int(context.epoch)))
@@ -368,7 +408,7 @@ def agreed(plan: Plan[C], context: Context) -> Context:
 
 @dataclass(frozen=True, eq=False)
 class Stride(Step[C]):
-    """One row in every `part.total`."""
+    """Keeps one row in every `part.total`. It divides any stream, but each part has to read all of it."""
 
     part: Part
     passes_shards: bool = False  # Whether a worker's whole shards are picked before it, so that none repeats work.

@@ -18,9 +18,11 @@ Rows = TypeVar("Rows", bound=_Rows)
 
 
 def replayed(parts: Iterator[Rows], scope: AbstractContextManager[object], cursor: Cursor, name: str) -> Chunks[Rows]:
-    """Each part, made inside `scope`. A cursor is its number and a digest of the very first row.
+    """Give each of the `parts` with a cursor. They are made inside `scope`, and a resume makes them again from the
+    start.
 
-    The digest keeps a resume from passing over rows that were never seen, as it would with a live queue.
+    A cursor is the part's number and a digest of the very first row. The digest keeps a resume from passing over rows
+    that were never seen, as it would with a live queue.
     """
     (skipped, expected), first = cursor or (0, None), None
     for number in itertools.count():

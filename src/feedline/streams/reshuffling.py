@@ -15,7 +15,7 @@ from feedline.streams.steps import Slice
 
 
 class Held(SameRows[C]):
-    """Its input as the epoch alone makes it. User code that decides no rows still draws anew."""
+    """Reads its input in the order of the epoch's first pass. User code that decides no rows still draws anew."""
 
     def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         free_key = context.key if context.free_key is None else context.free_key
@@ -23,7 +23,10 @@ class Held(SameRows[C]):
 
 
 def reshuffled(plan: Plan[C], filters_divide: bool) -> Plan[C]:
-    """With `filters_divide`, any user code that decides rows may be what divides them among the ranks."""
+    """The plan for a later pass of an epoch.
+
+    With `filters_divide`, any user code that decides rows is taken to be what divides them among the ranks.
+    """
     if isinstance(plan, Deal):
         return dataclasses.replace(plan, upstream=Held(plan.upstream), shuffling=row_shuffling(plan))
     if plan.goes_by_place or (isinstance(plan, Slice) and plan.pins) or (filters_divide and plan.decides_rows):

@@ -40,6 +40,8 @@ class Span(NamedTuple):
 
 
 class Shards(ABC, Generic[C]):
+    """The parts that a stream's data comes in, such as files. Each can be read without the others."""
+
     threads = 2  # Reads to have under way. More for a distant store.
     effects: Effects | None = None  # Set if they are user code, which may give two readers of a shard other rows.
 
@@ -47,10 +49,12 @@ class Shards(ABC, Generic[C]):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """A few words for `explain` and for messages."""
 
     @abstractmethod
-    def identity(self) -> StepIdentity: ...
+    def identity(self) -> StepIdentity:
+        """What a saved state must agree on. It changes when the data does."""
 
     def blank(self) -> C | None:
         """A chunk with the columns and no rows, if those are known."""
@@ -58,15 +62,15 @@ class Shards(ABC, Generic[C]):
 
 
 class SequentialShards(Shards[C]):
-    """Each can only be read from one end."""
+    """Shards that can only be read from their start onwards, such as compressed files and generators."""
 
     @abstractmethod
     def read(self, shard: int, context: Context, cursor: Cursor) -> Chunks[C]:
-        """It may start reading at once, in the background."""
+        """The chunks of one shard, from this cursor on. It may start reading at once, in the background."""
 
 
 class CountedShards(Shards[C]):
-    """Each is made of blocks that can be read alone, and whose sizes are known."""
+    """Shards that are made of blocks, which can be read in any order and whose sizes are known."""
 
     together = 1  # The most blocks in a span. That many are read as one when the order is not shuffled.
 
@@ -75,14 +79,15 @@ class CountedShards(Shards[C]):
         """The rows and the bytes of each block."""
 
     @abstractmethod
-    def read(self, span: Span) -> C: ...
+    def read(self, span: Span) -> C:
+        """The rows of these blocks. It is called on several threads at once."""
 
     @abstractmethod
     def blank(self) -> C: ...
 
     @functools.cached_property
     def catalog(self) -> Indices:
-        """A row for every block that has rows."""
+        """An array with a row for every block that is not empty: its shard, its number, its rows and its bytes."""
         batches = np.array_split(np.arange(len(self)), min(len(self), 256))
         found = map_ahead(lambda batch: list(map(self.sizes, batch.tolist())), batches, 2 * self.threads)
         sizes = list(itertools.chain.from_iterable(found))
@@ -93,13 +98,13 @@ class CountedShards(Shards[C]):
 
     @functools.cached_property
     def reading(self) -> Callable[[Span], C]:
-        """`read` as one lasting object, by which workers know it."""
+        """The method `read` as one lasting object, since workers recognise their work by identity."""
         return self.read
 
     def read_ahead(
         self, context: Context, jobs: Iterable[tuple[Span, Note]], queued: int = 0
     ) -> Iterator[tuple[C, Note]]:
-        """The chunk and the note for each span and note."""
+        """Read each span ahead of its use, and give its chunk together with its note."""
         if context.reads_away:
             return (result for group in _weighed(jobs) for result in context.run(self.reading, iter(group)))
         return map_ahead(lambda job: (self.read(job[0]), job[1]), jobs, self.threads, _weight, queued)
@@ -118,7 +123,7 @@ def _weight(job: tuple[Span, object]) -> float:
 
 
 def _weighed(jobs: Iterable[tuple[Span, Note]]) -> Iterator[list[tuple[Span, Note]]]:
-    """As many at a time as may be read ahead."""
+    """Group the jobs, with as many in each group as may be read ahead."""
     group, weight = [], 0
     for span, note in jobs:
         group.append((span, note))

@@ -86,6 +86,8 @@ class _InOrder(Plan[C]):
 
 @dataclass(frozen=True, eq=False)
 class Source(Plan[C]):
+    """The first step of a stream. It carries out the shuffles and splits that later steps have handed on to it."""
+
     shards: Shards[C]
     chosen: range  # The numbers of the shards in use.
     shuffling: Shuffling | None = None
@@ -93,6 +95,7 @@ class Source(Plan[C]):
 
     @classmethod
     def of(cls, shards: Shards[C]) -> Source[C]:
+        """All these shards, in order."""
         return cls(shards, range(len(shards)))
 
     @property
@@ -105,6 +108,7 @@ class Source(Plan[C]):
 
     @property
     def _in_lanes(self) -> bool:
+        """Whether it is shuffled as `streams.lanes` describes, which needs the sizes of the blocks."""
         if self.shuffling is None or not isinstance(self.shards, CountedShards):
             return False
         return self.shuffling.rows or not self.shuffling.thorough
@@ -188,7 +192,10 @@ class Source(Plan[C]):
 
     @staticmethod
     def _deal(numbers: list[int], parts: Sequence[Part]) -> tuple[list[int], list[Part]]:
-        """Whole shards where they go round evenly, or for workers at all. The other parts are taken row by row."""
+        """The shards that are left after these splits, and the splits that must be done row by row instead.
+
+        Ranks get whole shards only if all get equally many. Workers get them whenever there is one for each.
+        """
         strides = []
         for part in parts:
             if len(numbers) % part.total == 0 if part.of_ranks else len(numbers) >= part.total:
@@ -225,7 +232,9 @@ class Source(Plan[C]):
     def _windows(
         self, context: Context, edges: Indices, nbytes: Indices, start: int, stop: int
     ) -> Iterator[lanes.BlockWindow]:
-        """Those of one lane. A reshuffle permutes its blocks, and leaves it the same rows."""
+        """The windows of the lane from `start` to `stop`. A later pass permutes its blocks, and leaves it the same
+        rows.
+        """
         assert self.shuffling is not None
         slices, size = lanes.slices_of(edges, start, stop), lanes.WindowSize(1)
         if context.reshuffles:
@@ -236,7 +245,9 @@ class Source(Plan[C]):
         return lanes.windows(slices, nbytes, start, size)
 
     def plan_lane(self, context: Context, row: int) -> tuple[Indices, list[tuple[lanes.BlockWindow, int, int]]]:
-        """The permuted blocks, and from `row` on the windows that this part reads, with the places that it takes."""
+        """The permuted blocks, and each window that this part reads from `row` on, with the start and the stop of its
+        rows there.
+        """
         assert self.shuffling is not None
         blocks = self._blocks()
         blocks = blocks[self.shuffling.epoch_rng(context, "blocks").permutation(len(blocks))]
@@ -258,7 +269,7 @@ class Source(Plan[C]):
         return blocks, wanted
 
     def _lane(self, context: Context, row: int) -> Chunks[C]:
-        """The cursor is the number of a row in this part."""
+        """Read this part's share of the lanes. A cursor is the number of a row in that share."""
         assert self.shuffling is not None and isinstance(self.shards, CountedShards)
         blocks, wanted = self.plan_lane(context, row)
         wholes = self.shards.read_windows(context, blocks, [window for window, *_ in wanted])

@@ -6,18 +6,20 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Generic, Never, Protocol, TypeVar
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.keys import derive
-from feedline.core.stream import C, Chunks, Context, Cursor, Demand, Reader
+from feedline.core.stream import C, Chunks, Context, Cursor, Demand, Reader, Result
 from feedline.core.user_code import generators
 from feedline.streams.identity import StepIdentity
 from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
 
 Count = TypeVar("Count", int, Indices)
+_In = TypeVar("_In", contravariant=True)
+_Out = TypeVar("_Out", covariant=True)
 _NEAR_END = 2048  # Within this many rows of the end of a `take`, user code runs only on the rows that it needs.
 
 
@@ -40,27 +42,42 @@ class Change(Local[C]):
         return ((self.change(chunk), start) for chunk, start in self.upstream.open(context, cursor))
 
 
-class Seeded:
-    """A job is a chunk, the number of its first row, and the key to draw from, or None for no seeding."""
+class _Computes(Protocol[_In, _Out]):
+    @property
+    def name(self) -> str: ...
 
-    def __init__(self, function: Any) -> None:
+    def compute(self, chunk: _In, index: int, /) -> _Out: ...
+
+
+_Function = TypeVar("_Function", bound=_Computes[Never, object], covariant=True)
+
+
+class Seeded(Generic[_Function]):
+    """A function as a worker runs it.
+
+    A job is a chunk, the number of its first row, and the key to draw from, or None for no seeding.
+    """
+
+    def __init__(self, function: _Function) -> None:
         self.function, self.stage = function, function.name
 
-    def __call__(self, job: tuple[Any, int, int | None]) -> Any:
+    def __call__(self: Seeded[_Computes[C, Result]], job: tuple[C, int, int | None]) -> Result:
         chunk, index, key = job
         return generators.call_seeded(key, index, self.function.compute, chunk, index)
 
 
 def key_of(step: Plan[C], context: Context) -> int:
-    """What the user code of this step draws from."""
+    """The key for the user code of this step. It depends on the number of steps, so adding one changes later draws."""
     return derive(context.key, *context.lap, sum(1 for _ in step.walk()))
 
 
 @dataclass(frozen=True, eq=False)
 class Slice(Step[C]):
-    """It always picks the same rows of an input that ends, so that a `take` and a `skip` stay apart.
+    """The rows from `start` up to `stop`, for `take` and `skip`.
 
-    A later shuffle or split leaves that input alone, and an earlier shuffle only reorders the rows in later epochs.
+    It picks the same rows in every epoch if its input ends, so that a `take` and a `skip` never overlap. A later
+    shuffle or split therefore leaves that input alone, and an earlier shuffle only reorders the picked rows in later
+    epochs.
     """
 
     start: int
@@ -74,15 +91,17 @@ class Slice(Step[C]):
 
     @property
     def pins(self) -> bool:
+        """Whether it holds its input to the order of the first epoch."""
         return not (self.anew or self.upstream.endless) and (self.start, self.stop) != (0, None)
 
     @property
     def side(self) -> str:
+        """Which side of a `Lot` it is."""
         return "skip" if self.stop is None else "take"
 
     @property
     def _shuffling(self) -> Shuffling | None:
-        """That of its input's rows, if they are shuffled."""
+        """The options with which the rows of its input are shuffled, if they are."""
         step = self.upstream
         while isinstance(step, Step) and not isinstance(step, Window | Group):
             step = step.upstream
@@ -122,12 +141,14 @@ class Slice(Step[C]):
 
 
 def in_lap(context: Context, lap: int) -> Context:
-    """Each lap after the first is shuffled anew."""
+    """The context for one repetition of a stream. Each lap after the first is shuffled anew."""
     return dataclasses.replace(context, lap=(*context.lap, lap)) if lap else context
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat(Local[C]):
+    """Its input so many `times`, or without end for None."""
+
     times: int | None
 
     @property
@@ -157,12 +178,13 @@ class Repeat(Local[C]):
 
 
 def count_batches(rows: Count, size: int, drop_last: bool) -> Count:
+    """The number of batches that so many rows make."""
     return (rows + (0 if drop_last else size - 1)) // size
 
 
 @dataclass(frozen=True, eq=False)
 class Group(Local[C]):
-    """Each `size` rows become one. `nest(chunk, size)` does that to a chunk, whose last group may be short."""
+    """Makes each `size` rows into one. `nest(chunk, size)` does that to a chunk, whose last group may be short."""
 
     size: int
     drop_last: bool

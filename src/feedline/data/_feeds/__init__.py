@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch.utils.data import IterableDataset
 
@@ -13,8 +14,11 @@ from feedline.data._loader.feed import Feed
 from feedline.data._loader.protocols import Indexable
 from feedline.data._loader.resources import Resources
 
+if TYPE_CHECKING:
+    from feedline import datasets
 
-def is_stream(dataset: object) -> bool:
+
+def is_stream(dataset: object) -> TypeGuard[datasets.IterableDataset]:
     """Whether it is one of our streams, and its class has not replaced `__iter__`."""
     tables = sys.modules.get("feedline.datasets")  # Until that is imported, there can be no stream.
     return tables is not None and getattr(type(dataset), "__iter__", None) is tables.IterableDataset.__iter__

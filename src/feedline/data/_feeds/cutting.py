@@ -18,7 +18,7 @@ _GROUP_ROWS = 2048  # Light batches are formatted together, up to this.
 
 
 class Share(NamedTuple):
-    """The rows of this rank, of the smallest and of the largest."""
+    """The number of rows of this rank, of the rank that has the fewest, and of the rank that has the most."""
 
     own: int
     least: int
@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan[TableChunk], context: Context, rank: int) -> Share | None:
-        """None unless the counts are known, and differ only by the remainders of even splits."""
+        """This rank's share. None unless the counts are known, and differ only by the remainders of even splits."""
         counts = plan.counts(context)
         if counts is None or len(counts) == 1:
             return None
@@ -37,6 +37,7 @@ class Share(NamedTuple):
 
     @classmethod
     def of_stride(cls, totals: list[int], rank: int, world: int) -> Share:
+        """The share of a rank that keeps one row in `world`, once it has seen how many rows there are."""
         return cls(len(range(rank, totals[-1], world)), totals[-1] // world, -(-totals[-1] // world))
 
     def evens_out(self, size: int) -> bool:
@@ -59,7 +60,8 @@ class BatchJob(NamedTuple):
 
 @dataclass(frozen=True)
 class Cutter:
-    """Cuts a stream into jobs. It is apart from the iterator, so that dropping that ends it.
+    """Cuts a stream into jobs. It holds no reference to the loader's iterator, so that dropping the iterator ends the
+    pass.
 
     A rank that would run out early makes its last batches smaller, and keeps one row for each step to come.
     """
@@ -86,7 +88,7 @@ class Cutter:
         return min((left - steps) // (size - 1), steps) * size or min(left - steps + 1, left)
 
     def jobs(self, rows: int, nominal: int) -> Iterator[tuple[BatchJob, list[BatchMark]]]:
-        """With each batch's mark: the position after it, the rows so far, and what full batches would have made."""
+        """Each job with the marks of its batches. The pass starts from a mark with these `rows` and `nominal`."""
         reader, size, share = self.reader, self.size, self.share
         while (allowed := self._allowed(share, rows, nominal)) and (at_hand := reader.available()):
             count = size

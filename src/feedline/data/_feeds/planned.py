@@ -68,7 +68,7 @@ def start_runner(
     works: Sequence[OpaqueWork],
     workers: Workers,
 ) -> Runner:
-    """What runs the jobs of a plan. Those of `works` go to the workers, if there are any."""
+    """Start the workers, if there are any, and return the `Runner` that sends them the jobs of `works`."""
     setup = workers.setup(dataset, placement, worker_seed, needed_init_fn(settings))
     if placement.place == "inline":
         return run_inline
@@ -81,7 +81,7 @@ def start_runner(
 
 @dataclass
 class PlannedBatches(Batches):
-    """`marked` gives each batch with its mark, which is the cursor of its position."""
+    """The batches of a stream or a pipe. `marked` gives each with its mark, which is the cursor of its position."""
 
     feed: Feed
     settings: Settings
@@ -91,7 +91,7 @@ class PlannedBatches(Batches):
     save_mark: Callable[[BatchMark], State]
     endless: bool
     rank_sync: RankSync | None = None  # Set if the ranks stop together.
-    most_rows: int | None = None  # Those of the largest rank, if it is known that this one is to wait for it.
+    most_rows: int | None = None  # The rows of the rank that has the most, if this rank's epoch ends only with that.
 
     def __post_init__(self) -> None:
         self.knows_its_end = self.rank_sync is None

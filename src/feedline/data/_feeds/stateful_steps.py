@@ -28,7 +28,9 @@ _SENT_ROWS = 64
 
 
 class InOneProcess(Generic[Job, Result]):
-    """A work that tells in which process it ran, since a worker that is replaced has lost the state."""
+    """Wraps a work so that it also returns the id of its process. A new id shows that the worker, and its state, were
+    lost.
+    """
 
     def __init__(self, work: Callable[[Job], Result]) -> None:
         self.work, self.stage = work, getattr(work, "stage", "reading")
@@ -69,7 +71,7 @@ def _entangled(plan: Plan[TableChunk]) -> bool:
 
 
 def entangled_part(plan: Plan[TableChunk]) -> Plan[TableChunk] | None:
-    """The start of the plan, up to its last step with state, if all that has to run in one place."""
+    """The start of the plan up to its last step with state, if all of that has to run in one process."""
     if not _entangled(plan):
         return None
     while not (plan.keeps_state or isinstance(plan, Abreast)):
@@ -134,7 +136,7 @@ class EntangledReader:
 
 @dataclass(frozen=True, eq=False)
 class _Elsewhere(SameRows[TableChunk]):
-    """Its input, read by a worker. It does not count as a step, since later steps draw by their number."""
+    """Has a worker read its input. `walk` leaves it out, since later draws depend on the number of steps."""
 
     reader: EntangledReader
     start: PassStart
@@ -160,6 +162,7 @@ class _Elsewhere(SameRows[TableChunk]):
 def read_elsewhere(
     plan: Plan[TableChunk], part: Plan[TableChunk], reader: EntangledReader, start: PassStart
 ) -> Plan[TableChunk]:
+    """The plan, with its entangled `part` read by a worker."""
     if plan is part:
         return _Elsewhere(part, reader, start)
     return plan.with_inputs(lambda upstream: read_elsewhere(upstream, part, reader, start))

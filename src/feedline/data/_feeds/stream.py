@@ -53,7 +53,7 @@ _Groups = Iterator[tuple[list[object], list[BatchMark]]]  # Some batches at a ti
 
 @dataclass
 class _Finisher:
-    """From rows to the batches that are delivered."""
+    """The work that makes the rows of a job into the batches that are delivered."""
 
     reading: Reading
     collate_fn: Callable[..., object]
@@ -91,7 +91,7 @@ class _StreamOrder:
 
     @classmethod
     def resumed(cls, saved: State, stream: IterableDataset, key: int) -> _StreamOrder:
-        """`key` is this rank's, since the state may be another's."""
+        """From a loaded state. `key` is this rank's own, since the state may have been saved by another rank."""
         if "start" in saved:
             start, has_own_keys = PassStart(**saved["start"]), saved["has_own_keys"]
         else:
@@ -117,7 +117,7 @@ class _StreamOrder:
 def _finished(
     jobs: Iterator[tuple[BatchJob, list[BatchMark]]], finisher: _Finisher, run: Runner, pool: buffers.BufferPool | None
 ) -> _Groups:
-    """Some batches with their marks. Work that is light stays here, since sending it would cost more."""
+    """Make the jobs into batches. Light work stays in this process, since sending it would cost more than doing it."""
     first = next(jobs, None)
     if first is None:
         return
@@ -140,6 +140,7 @@ def _one_by_one(groups: _Groups, stages: timing.Stages) -> Iterator[tuple[object
 
 
 def _equal_steps(stream: IterableDataset, settings: Settings) -> str:
+    """What `explain` says about whether all the ranks take the same number of steps."""
     if settings.stop_together:
         return "yes: all stop with the first, and left_over counts the rest"
     if stream.ranks is None:
@@ -165,7 +166,9 @@ def _reached(delivered: Delivered, first: Reached) -> Reached:
     return first if mark is None else first._replace(position=mark.position, rows=mark.rows)
 
 
-class StreamFeed(Feed):
+class StreamFeed(Feed[IterableDataset]):
+    """Feeds the loader from an `IterableDataset` of ours."""
+
     options = frozenset({"stop_together"})
 
     def split(self, settings: Settings) -> tuple[int, int] | None:
@@ -185,7 +188,11 @@ class StreamFeed(Feed):
         return place_work(settings, Traits(user_code=tuple(user_code), sample_bytes=1 << 20))
 
     def _new_start(self, settings: Settings, key: int) -> PassStart:
-        """Ranks may divide the rows by draws of their own. Without workers, torch would leave those to their seeds."""
+        """The start of a pass that does not go on from a state.
+
+        User code may divide the rows among the ranks by its own random numbers. Without workers, torch's loader leaves
+        those to the seeds that the user has set, and so do we.
+        """
         stream, steps = self.dataset, list(self.dataset.plan.walk())
         may_divide = has_generator(stream.plan) or (settings.seed is None and any(s.decides_rows for s in steps))
         is_undivided = stream.ranks is None and rank_and_world_size()[1] > 1 and not shares_rows(stream.plan)
@@ -228,7 +235,9 @@ class StreamFeed(Feed):
         return plan, runner
 
     def _context(self, settings: Settings, start: PassStart, runner: Runner, worker_seed: int) -> Context:
-        """Code that the loop may influence, through a setting or its state, runs only on the coming batch."""
+        """The context of a pass. If the training loop may influence user code, through a setting or its state, that
+        code runs only on the rows of the coming batch.
+        """
         stream, is_here = self.dataset, self._placement(settings).place != "processes"
         effects = [step.effects for step in stream.plan.walk() if step.effects is not None]
         follows_loop = is_here and any(each.changes or each.reads_settings for each in effects)

@@ -58,6 +58,8 @@ def _from_stream(
 
 
 class TableChunk:
+    """The `Chunk` of a stream of table rows. Each column is an Arrow array or a list of Python objects."""
+
     def __init__(self, columns: dict[str, Cells], features: Mapping[str, Any], length: int) -> None:
         self.columns, self.features, self.length = columns, features, length
 
@@ -101,7 +103,7 @@ class TableChunk:
 
     @functools.cached_property
     def uneven(self) -> list[str]:
-        """The columns that some rows lack."""
+        """The names of the columns that some rows lack."""
         lists = ((name, cells) for name, cells in self.columns.items() if isinstance(cells, list))
         return [name for name, cells in lists if any(map(operator.is_, cells, itertools.repeat(ABSENT)))]
 
@@ -117,21 +119,22 @@ class TableChunk:
             start = stop
 
     def filled(self) -> TableChunk:
-        """With None wherever a row lacks a column."""
+        """This chunk with None wherever a row lacks a column."""
         cells = {name: [None if cell is ABSENT else cell for cell in self.columns[name]] for name in self.uneven}
         return TableChunk(self.columns | cells, self.features, self.length) if cells else self
 
     def with_columns(self, names: Iterable[str]) -> TableChunk:
-        """Every row has these columns, and has them first. Those that it lacked are None."""
+        """This chunk with these columns first, and with None wherever a row lacks one."""
         missing = {name: [None] * self.length for name in names if name not in self.columns}
         chunk = self.filled().updated(TableChunk.of_objects(missing, self.length))
         return chunk.only({**dict.fromkeys(names), **chunk.columns})
 
     def source(self, format: Format, planning: Planning | None = None) -> TableSource:
-        """A chunk has all that this needs of a table."""
+        """A reader of its rows under a format. A chunk has all that the reader needs of a table."""
         return TableSource(self.filled(), format, planning)  # type: ignore[arg-type]
 
     def check(self, names: Iterable[str]) -> list[str]:
+        """The names as a list. It raises if there is no column of one of them."""
         return checked(names, self.columns)
 
     def only(self, names: Iterable[str]) -> TableChunk:
@@ -153,11 +156,12 @@ class TableChunk:
         return TableChunk(columns, {new: self.features[old] for new, old in old_names.items()}, self.length)
 
     def updated(self, other: TableChunk) -> TableChunk:
+        """This chunk with the columns of `other` added, or put in the place of those that have their names."""
         length = other.length if other.columns else self.length
         return TableChunk(self.columns | other.columns, {**self.features, **other.features}, length)
 
     def cast(self, features: Mapping[str, Any]) -> TableChunk:
-        """These columns as Arrow, under these features."""
+        """This chunk with the named columns as Arrow, under these features."""
         self.check(features)
         block = encode_columns(self.only(features).filled().columns, features, origin="the stream")
         return self.updated(TableChunk.of(block.table, block.features))
@@ -166,10 +170,11 @@ class TableChunk:
         return TableChunk(self.columns, {n: decoding(kind, enable) for n, kind in self.features.items()}, self.length)
 
     def conformed(self, features: Features) -> TableChunk:
+        """This chunk as Arrow, with exactly these features."""
         return TableChunk.of(self.block().conform(features), features)
 
     def block(self) -> Block:
-        """All as Arrow."""
+        """All the columns as Arrow."""
         known = {name: self.features[name] for name, cells in self.columns.items() if not isinstance(cells, list)}
         return encode_columns(self.filled().columns, known, origin="the stream")
 
@@ -181,6 +186,7 @@ class TableChunk:
         return self.columns[name]
 
     def objects(self, name: str) -> list[object]:
+        """One column as Python objects."""
         cells = self.columns.get(name, [ABSENT] * self.length)
         if isinstance(cells, list):
             return cells
@@ -210,7 +216,7 @@ class TableChunk:
 
     @classmethod
     def join(cls, chunks: Sequence[TableChunk]) -> TableChunk:
-        """An Arrow column that some lack is None there."""
+        """The rows of all the chunks, end to end. An Arrow column that some of them lack is None there."""
         if len(chunks) == 1:
             return chunks[0]
         first, length = chunks[0], sum(map(len, chunks))
@@ -238,7 +244,7 @@ class TableChunk:
         return cls(columns, features, length)
 
     def nested(self, size: int) -> TableChunk:
-        """Each `size` rows as one row of lists."""
+        """A chunk in which each `size` rows have become one row of lists."""
         offsets = np.append(np.arange(0, self.length, size), self.length)
         columns, features = dict[str, Cells](), dict[str, Feature]()
         for name, cells in self.filled().columns.items():
@@ -252,7 +258,7 @@ class TableChunk:
 
 
 def beside(chunks: Sequence[TableChunk | None]) -> TableChunk:
-    """Side by side. A stream that has ended gives None."""
+    """The columns of all the chunks, side by side. None stands for a stream that has ended, which is an error."""
     present = [chunk for chunk in chunks if chunk is not None]
     names = [name for chunk in present for name in chunk.columns]
     if len(set(names)) < len(names) or len(present) < len(chunks) or len(set(map(len, present))) > 1:

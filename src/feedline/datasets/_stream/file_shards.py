@@ -91,7 +91,7 @@ class _Files(Shards[TableChunk]):
 
 
 class ParquetShards(_Files, CountedShards[TableChunk]):
-    """A block is a row group."""
+    """Parquet files, whose blocks are their row groups."""
 
     reader: ParquetReader
 
@@ -99,7 +99,7 @@ class ParquetShards(_Files, CountedShards[TableChunk]):
         return vars(self) | {"_footers": {}}
 
     def _footer(self, shard: int) -> tuple[pq.FileMetaData, Indices]:
-        """With the rows and bytes of each row group."""
+        """The file's footer, and the rows and bytes of each of its row groups."""
         found = self._footers.get(shard)
         if found is None:
             footer = read_footer(self.files[shard])
@@ -126,7 +126,9 @@ def _with_rows(tables: Tables) -> Tables:
 
 
 class FileShards(_Files, SequentialShards[TableChunk]):
-    """A cursor is the rows before a block, and the reader's name for it."""
+    """Files that are read from their start. A cursor holds the number of rows before a block, and the reader's name for
+    it.
+    """
 
     _learnt: tuple[Any, Features] | None = None  # The reader that each file gets a copy of, and the features.
 
@@ -175,6 +177,7 @@ class FileShards(_Files, SequentialShards[TableChunk]):
 def file_shards(
     builder: str, files: Sequence[DataFile], options: dict[str, object], features: Features | None
 ) -> Shards[TableChunk]:
+    """The shards for these files. They are counted if their format and their storage allow it."""
     reader = make_reader(builder, options, features)
     counted = isinstance(reader, ParquetReader) and reader.filters is None and all(file.seeks for file in files)
     return (ParquetShards if counted else FileShards)(builder, files, reader, features)

@@ -26,7 +26,7 @@ _GROUP_ROWS = 64
 
 
 class _GroupCursor(NamedTuple):
-    """A cursor. The chunk is the rows from `start` to `stop` in a group of `_GROUP_ROWS`."""
+    """The chunk holds the rows from `start` to `stop` in a group of `_GROUP_ROWS`."""
 
     group: int = 0
     # A digest of the shard's first row. It keeps a resume from passing over rows that were never seen, as in a queue.
@@ -46,7 +46,10 @@ def _as_worker(worker: WorkerInfo | None) -> Iterator[None]:
 
 
 class GeneratorShards(SequentialShards[TableChunk]):
-    """Lists among the arguments are dealt out, one item to a shard. A shard resumes by replay, under the same draws."""
+    """A generator function, which is called once for each shard with one item of each list among its arguments.
+
+    A resume runs a shard's generator again from its start, with the same random numbers.
+    """
 
     threads = 0
 
@@ -81,7 +84,9 @@ class GeneratorShards(SequentialShards[TableChunk]):
         return {name: v[shard : shard + 1] if type(v) is list else v for name, v in self.arguments.items()}
 
     def _rows(self, shard: int) -> Iterator[Mapping[str, object]]:
-        """Each is copied as it comes, since the generator may fill the same list or array for the next."""
+        """The rows of a shard. Each is copied as it comes, since the generator may fill the same list or array for the
+        next.
+        """
         for row in self.generator(**self._arguments_of(shard)):
             if type(row) is not dict and not isinstance(row, Mapping):
                 raise ValueError(f"The rows of {self.describe()} must be dicts, not {row!r:.80}")

@@ -17,15 +17,19 @@ FIRST, CURRENT = 1, 2
 
 
 class Layouts(NamedTuple):
+    """A stream's plan as release 0.1 would have built it, and as it is built now."""
+
     first: Plan[TableChunk]
     current: Plan[TableChunk]
 
     def then(self, verb: Callable[[Plan[TableChunk]], Plan[TableChunk]]) -> Layouts:
+        """Apply a verb to both plans."""
         return Layouts(verb(self.first), verb(self.current))
 
     def each_its_way(self, verb: Callable[[Plan[TableChunk], bool], Plan[TableChunk]]) -> Layouts:
-        """The verb is also told whether the plan is the current one."""
+        """Apply a verb to both plans, and tell it whether the plan is the current one."""
         return Layouts(verb(self.first, False), verb(self.current, True))
 
     def numbered(self, layout: int) -> Plan[TableChunk]:
+        """The plan for `FIRST` or `CURRENT`."""
         return self.first if layout == FIRST else self.current

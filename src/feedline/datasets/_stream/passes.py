@@ -20,7 +20,9 @@ from feedline.streams.source import Source
 
 @dataclass(frozen=True)
 class PassStart:
-    """It is saved as it is, so that a resume gives the same pass whatever has changed around the stream."""
+    """What a pass begins with. A state holds it, so a resume gives the same pass whatever has changed around the
+    stream.
+    """
 
     layout: int
     epoch: int
@@ -33,9 +35,11 @@ class PassStart:
 
     @classmethod
     def of_first_release(cls, epoch: int, key: int, common: int, cuts: Cuts, split: bool) -> PassStart:
+        """From the fields of a state that release 0.1 saved."""
         return cls(FIRST, epoch, key=key, common=0 if split else common, cuts=cuts)
 
     def to_json(self) -> dict[str, object]:
+        """Its fields as plain JSON, from which `PassStart(**saved)` makes it again."""
         seeds = self.user_seeds and list(self.user_seeds)
         return dataclasses.asdict(self) | {"user_seeds": seeds, "cuts": list(map(list, self.cuts))}
 
@@ -58,10 +62,12 @@ class PassStart:
 
 
 def has_generator(plan: Plan[TableChunk]) -> bool:
+    """Whether any of its rows come from a user's generator."""
     return any(isinstance(step, Source) and step.effects is not None for step in plan.walk())
 
 
 def keeps_state(plan: Plan[TableChunk]) -> bool:
+    """Whether any of its user code keeps state."""
     return any(step.keeps_state for step in plan.walk())
 
 
@@ -77,7 +83,7 @@ def shares_rows(plan: Plan[TableChunk]) -> bool:
 
 
 def _repeats_user_code(plan: Plan[TableChunk], part: Part) -> bool:
-    """Whether it needs each worker to get the same rows from a generator, or from a function that keeps state."""
+    """Whether this split needs each worker to get the same rows from a generator, or from code with state."""
     for step in plan.walk():
         strides = step.strides if isinstance(step, Source) else [step.part] if isinstance(step, Stride) else []
         if any(stride is part for stride in strides) and (has_generator(step) or keeps_state(step)):

@@ -15,13 +15,14 @@ from feedline.datasets.features import is_media
 
 
 class Reading:
-    """The last step: from chunks to rows or a `Batch`, under a format."""
+    """The last step of a stream, which makes a chunk into rows or a `Batch` under the stream's format."""
 
     def __init__(self, format: Format) -> None:
         self.format = format
 
     @property
     def user_code(self) -> bool:
+        """Whether the format calls a transform that we cannot run as built-in code."""
         transform = self.format.options.get("transform")
         if not isinstance(transform, Mapping):
             return transform is not None
@@ -30,6 +31,7 @@ class Reading:
         return not all(map(fuses_whole, transform.values()))
 
     def is_heavy(self, chunk: TableChunk) -> bool:
+        """Whether its rows are so costly to make that none should be made before it is needed."""
         return self.format.type in ("custom", "arrow", "pandas") or any(map(is_media, chunk.features.values()))
 
     def source(self, chunk: TableChunk) -> TableSource:

@@ -51,11 +51,14 @@ class _UntilError:
 
 
 def checksum(numbers: Sequence[int] | np.ndarray) -> int:
+    """A CRC of some integers, which is the same on every machine."""
     return zlib.crc32(np.asarray(numbers, "<i8").tobytes())
 
 
 @dataclass
 class _TableFunction(ABC, Generic[R]):
+    """What `map` and `filter` share as a `streams.applying.Function`."""
+
     call: Call
     format: Format
 
@@ -94,7 +97,7 @@ class _TableFunction(ABC, Generic[R]):
         """What the calls on these rows give, in parts that can each be cut to their `first` rows."""
 
     def _parts(self, chunk: TableChunk) -> Iterable[TableChunk]:
-        """A function that takes one row sees just the keys that its row has."""
+        """Cut a chunk for the calls, so that a function which takes one row sees just the keys that its row has."""
         if self._is_async:
             return [chunk] if self.call.batched else chunk.runs()
         if not (self.call.batched or self.format.gives_frames):
@@ -129,6 +132,8 @@ class _Verdicts(NamedTuple):
 
 @dataclass
 class Filter(_TableFunction[_Verdicts]):
+    """The function of a `filter`."""
+
     name, keeps_count = "filter", False
 
     def identity(self) -> StepIdentity:
@@ -161,7 +166,7 @@ class _Written(NamedTuple):
 
 @dataclass
 class Map(_TableFunction[_Written]):
-    """What the function returns stays as the objects that it is, unless there are `features`."""
+    """The function of a `map`. What it returns stays as Python objects, unless the user has given `features`."""
 
     drop_last_batch: bool
 

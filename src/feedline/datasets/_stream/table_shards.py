@@ -26,7 +26,9 @@ _LINKED_BYTES = 200_000  # A guess at the size of a file that a row names.
 
 
 class TableShards(CountedShards[TableChunk]):
-    """Consecutive rows of a table. With `files`, its cells name some of those, which are fetched as they are read."""
+    """A table, cut into `count` shards of consecutive rows. If its cells name `files`, those are fetched as they are
+    read.
+    """
 
     def __init__(self, table: Table, count: int, files: Mapping[str, DataFile] | None = None) -> None:
         self.table, self.count, self.files = table, count, files
