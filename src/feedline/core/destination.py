@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from feedline.core.batch import Array
 from feedline.core.deferred import torch
-
-Array: TypeAlias = "NDArray[np.generic] | torch.Tensor"
 
 
 class Unnormalized(NamedTuple):

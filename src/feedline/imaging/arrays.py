@@ -5,23 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.core.batch import Batch, Indices
+from feedline.core.batch import Array, Batch, Indices
 from feedline.core.indexed import Planning
 from feedline.core.keys import RandomKey
 from feedline.imaging import device
 from feedline.imaging.images import Transformed
 from feedline.imaging.program import Program
 from feedline.imaging.renderer import Renderer, resolve
+from feedline.imaging.steps import Transform
 
 _PROBES = 64  # Images that go into the identity.
 
 
-def holds_images(data: Any) -> bool:
+def holds_images(data: Array) -> bool:
     """Whether `data` is bytes in memory, shaped (images, height, width) or (images, height, width, 3)."""
     if type(data) is torch.Tensor:
         dense = data.dtype is torch.uint8 and data.is_cpu and data.layout == torch.strided and not data.is_nested
@@ -44,7 +44,7 @@ class ImageArray(Transformed):
 
     origin = "gather"
 
-    def __init__(self, data: Any, transform: Any, planning: Planning) -> None:
+    def __init__(self, data: Array, transform: Transform | None, planning: Planning) -> None:
         super().__init__(transform, "pil", 1 if data.ndim == 3 else 3, planning)
         self.data = data
         self.program = _sized(self.program, *data.shape[1:3])
@@ -54,13 +54,13 @@ class ImageArray(Transformed):
     def __len__(self) -> int:
         return self.data.shape[0]
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return [len(self), np.asarray(self.data[:: max(len(self) // _PROBES, 1)])]
 
     def _name(self, index: int) -> str:
         return f"in image {index}"
 
-    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+    def _device_take(self) -> Callable[[Indices, RandomKey], Batch] | None:
         there = self.destination
         done = 1 if self.data.ndim == 3 else 0  # The first step only makes images grey, and these are.
         if there is None or not there.works_there or not device.can_render(self.program, done):
@@ -76,5 +76,5 @@ class ImageArray(Transformed):
 
     def _render(self, renderer: Renderer, indices: Indices) -> None:
         # The view is not kept, since torch moves a tensor's memory when it shares it with a process.
-        array = self.data.numpy() if type(self.data) is torch.Tensor else self.data
+        array = self.data.numpy() if isinstance(self.data, torch.Tensor) else self.data
         renderer.render_rows(array[:, None] if array.ndim == 3 else array.transpose(0, 3, 1, 2), indices)

@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.renderer import Renderer, as_sample
-from feedline.imaging.steps import Steps, flatten, read, with_fresh_draws
+from feedline.imaging.steps import Steps, Transform, flatten, read, with_fresh_draws
 from feedline.imaging.watching import watch
 from feedline.kernels.decode import Pixels
 
 _ALONE = RandomKey(0, np.zeros(1, np.int64))  # For one image, whose draws come from `with_fresh_draws`.
 
 
-def _form(image: Any) -> tuple[Kind, int] | None:
+def _form(image: object) -> tuple[Kind, int] | None:
     """The kind and channels of an image that the kernel can read."""
     if isinstance(image, Image.Image):
         channels = {"L": 1, "RGB": 3}.get(image.mode)
@@ -31,14 +32,16 @@ def _form(image: Any) -> tuple[Kind, int] | None:
     return None
 
 
-def _pixels(image: Any, channels: int) -> Pixels:
+def _pixels(image: Image.Image | torch.Tensor, channels: int) -> Pixels:
     if isinstance(image, torch.Tensor):
         return image.numpy()
     data = image.tobytes()
     return np.ndarray((channels, image.height, image.width), np.uint8, data, 0, (1, channels * image.width, channels))
 
 
-def stack_unnormalized(images: Sequence[Any], chain: tuple[Steps | None, ...]) -> tuple[Pixels, Any] | None:
+def stack_unnormalized(
+    images: Sequence[Any], chain: tuple[Steps | None, ...]
+) -> tuple[Pixels, NDArray[np.float32]] | None:
     """The images as one array, and the normalization that `chain` makes. None if it would do anything more."""
     forms = set(map(_form, images))
     if len(forms) > 1 or (form := forms.pop()) is None:
@@ -52,7 +55,8 @@ def stack_unnormalized(images: Sequence[Any], chain: tuple[Steps | None, ...]) -
     return np.stack(pixels, out=buffers.empty((len(pixels), *pixels[0].shape), np.uint8)), program.normalization
 
 
-def run_program(program: Program, pixels: Pixels) -> Any:
+def run_program(program: Program, pixels: Pixels) -> Image.Image | torch.Tensor:
+    """Render one image, with draws from torch's generator."""
     renderer = Renderer(program, _ALONE)
     renderer.records = with_fresh_draws(program.records, program.random)
     renderer.render_pixels(0, pixels)
@@ -62,7 +66,7 @@ def run_program(program: Program, pixels: Pixels) -> Any:
 class Chain:
     """Transforms in a row, however they were nested, and what `read` gives for each."""
 
-    def __init__(self, *given: Any) -> None:
+    def __init__(self, *given: Transform | None) -> None:
         self.given = given
         self.transforms = [inner for transform in given for inner in flatten(transform)]
         self.steps = tuple(map(read, self.transforms))
@@ -78,7 +82,7 @@ class Chain:
         self._untouched = again._untouched
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Chain], tuple[Transform | None, ...]]:
         return Chain, self.given
 
     def run(self, image: Any, start: int = 0, stop: int | None = None) -> Any:
@@ -89,7 +93,7 @@ class Chain:
                 program = fuse(steps[done:], *form)
                 if not program.only_moves_pixels:
                     result = run_program(program, _pixels(image, form[1]))
-                    if program.keeps_info:
+                    if isinstance(result, Image.Image) and program.keeps_info:
                         result.info = image.info.copy()
                     image, done = result, done + program.length
                     continue

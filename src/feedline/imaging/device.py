@@ -5,29 +5,36 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import importlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from feedline.core.batch import ArrayBatch, Batch, Indices
+from feedline.core.batch import Array, ArrayBatch, Batch, Indices
 from feedline.core.destination import Destination, Unnormalized
 from feedline.core.errors import locate, missing_extra
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
 from feedline.imaging.program import Program
-from feedline.imaging.renderer import resolve
+from feedline.imaging.renderer import Renderer, resolve
 from feedline.kernels import ops, placing
 
-Views = NDArray[Any]
+if TYPE_CHECKING:
+    from feedline.imaging.images import Images
+
+Views = ops.Records
+_View = tuple[int, ...]  # The fields of one of them.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over [0, 1), for any run of indices.
 
 
-def gpu_module(name: str) -> Any:
+def gpu_module(name: str) -> ModuleType:
+    """A module of kernels that needs the `cuda` extra."""
     try:
         return importlib.import_module(f"feedline.kernels.{name}")
     except ImportError as error:
@@ -37,20 +44,20 @@ def gpu_module(name: str) -> Any:
 class UnnormalizedBatch(ArrayBatch):
     """Bytes that become floats once they are on the device."""
 
-    def __init__(self, data: Any, normalization: Any) -> None:
+    def __init__(self, data: Array, normalization: ArrayLike) -> None:
         super().__init__(data)
         self.normalization = tuple(map(tuple, np.asarray(normalization).tolist()))
 
     def collate(self) -> Unnormalized:
         return Unnormalized(super().collate(), self.normalization)
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[torch.Tensor]:
         return list(self.collate().finished())
 
     def cut(self, start: int, stop: int) -> Batch:
         return UnnormalizedBatch(self.data[start:stop], self.normalization)
 
-    def merge(self, parts: Sequence[Any], places: Sequence[Indices]) -> Batch | None:
+    def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
         merged = (
             super().merge(parts, places) if all(part.normalization == self.normalization for part in parts) else None
         )
@@ -58,7 +65,7 @@ class UnnormalizedBatch(ArrayBatch):
 
 
 def as_bytes(program: Program, done: int | None = None) -> Program:
-    """Its first `done` steps, or all, with pixels that stay bytes."""
+    """The program of the first `done` steps, or of all, with pixels that stay bytes."""
     size = program.size if done in (None, len(program.steps)) else None
     return dataclasses.replace(program, kind="bytes", steps=program.steps[:done], size=size, wrapped=False)
 
@@ -81,11 +88,6 @@ def can_render(program: Program, done: int) -> bool:
     return program.kind != "pil" and program.size is not None and len(fills) <= 1
 
 
-def _refuse(program: Program, view: Any, seed: int, position: int) -> None:
-    """Raise the error that the CPU gives for an image that a step cannot take."""
-    resolve(program.records, seed, position, int(view["height"]), int(view["width"]), int(view["steps_done"]))
-
-
 def _normalization_and_fills(program: Program, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Both in one copy. The kernel loads a fill even where nothing is padded, so there is always a spare one."""
     normalization = np.resize(program.normalization, (3, 3))
@@ -95,13 +97,14 @@ def _normalization_and_fills(program: Program, device: torch.device) -> tuple[to
 
 
 def render(program: Program, views: Views, key: RandomKey, device: torch.device, name: Callable[[int], str]) -> Batch:
-    """The views must be of the device's memory, and whatever owns that must live until this returns."""
+    """Run a program on the device. The views must be of its memory, whose owners must live until this returns."""
     assert program.size is not None
     positions = key.array()
     table = np.empty((len(views), placing.WIDTH), np.int64)
     if (bad := placing.place(views, positions, key.seed, program.records, table)) >= 0:
-        try:
-            _refuse(program, views[bad], key.seed, int(positions[bad]))
+        height, width, done = (int(views[field][bad]) for field in ("height", "width", "steps_done"))
+        try:  # This raises the error that the CPU gives for an image that a step cannot take.
+            resolve(program.records, key.seed, int(positions[bad]), height, width, done)
         except ValueError as error:
             raise locate(error, name(bad)) from None
     steps = program.steps[views["steps_done"].min() :]
@@ -113,7 +116,7 @@ def render(program: Program, views: Views, key: RandomKey, device: torch.device,
     return ArrayBatch(out)
 
 
-def _view(offset: int, shape: Sequence[int], strides: Sequence[int], done: int) -> tuple[int, ...]:
+def _view(offset: int, shape: Sequence[int], strides: Sequence[int], done: int) -> _View:
     """The fields of an `ops.VIEW` with no stamp. The address of its blob is still to be added to the `offset`."""
     return offset, *shape, *strides, done, 0, 0
 
@@ -138,7 +141,7 @@ class DeviceCache:
         weakref.finalize(self, lambda blobs: destination.release(sum(map(len, blobs))), self._blobs)
 
     def look_up(self, indices: Indices, stamps: Indices) -> Views:
-        """One that is not there, or has changed, has no address."""
+        """The views of these images. One that is not here, or whose file has changed, has the address 0."""
         with self._lock:
             views = self._views[indices]
             views["address"][views["stamp"] != stamps] = 0
@@ -148,7 +151,7 @@ class DeviceCache:
         return views
 
     def keep(self, indices: Indices, stamps: Indices, views: Views, blob: torch.Tensor) -> None:
-        """The blob may still be in the making, since all who read it come later on the same stream."""
+        """Cache the images in `blob` if they fit. It need not be filled yet, since readers use the same stream."""
         if stamps.any() and self._destination.reserve(len(blob)):
             views["stamp"] = stamps
             with self._lock:
@@ -156,11 +159,11 @@ class DeviceCache:
                 self._views[indices[stamps != 0]] = views[stamps != 0]
 
 
-class _Files:
+class _Files(Renderer):
     """Stands in for a renderer, and keeps the encoded files that it is given."""
 
     def __init__(self) -> None:
-        self.files: list[np.ndarray] = []
+        self.files: list[NDArray[np.uint8]] = []
         self.exif = True
 
     def render_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
@@ -168,7 +171,7 @@ class _Files:
         self.exif = exif
 
 
-def _upright(height: int, width: int, orientation: int) -> tuple[int, ...]:
+def _upright(height: int, width: int, orientation: int) -> _View:
     """The view of rows of RGB pixels under an EXIF orientation, as `jpeg._decode_window` makes it."""
     down, across = 3 * width, 3
     if orientation >= 5:
@@ -178,31 +181,34 @@ def _upright(height: int, width: int, orientation: int) -> tuple[int, ...]:
     return _view(corner, (3, height, width), (1, -down if up else down, -across if back else across), done=0)
 
 
-def _joined(parts: list[Any], views: list[tuple[int, ...]], device: torch.device) -> tuple[torch.Tensor, Views]:
+def _joined(parts: Sequence[Array], views: list[_View], device: torch.device) -> tuple[torch.Tensor, Views]:
     """Dense images as one blob on the device, and their views of it."""
+    sizes = np.array([math.prod(part.shape) for part in parts])
     if isinstance(parts[0], torch.Tensor):
-        blob = torch.cat([part.reshape(-1) for part in parts])
+        blob = torch.cat([part.reshape(-1) for part in parts if isinstance(part, torch.Tensor)])
     else:
-        staged = buffers.empty((sum(part.size for part in parts),), np.uint8)
+        staged = buffers.empty((int(sizes.sum()),), np.uint8)
         np.concatenate([part.ravel() for part in parts], out=staged)
         blob = torch.from_numpy(staged).to(device, copy=True)  # It waits for the copy, so the lease may end.
     placed = np.array(views, ops.VIEW)
-    sizes = np.array([np.prod(part.shape) for part in parts])
     placed["address"] += blob.data_ptr() + sizes.cumsum() - sizes
     return blob, placed
 
 
 class DeviceImages:
-    """The CPU makes the steps before `done` for the images that it decodes: the fixed ones for a cache, else all."""
+    """Makes batches on the device, from its cache, from its JPEG decoder, or from images that the CPU has decoded.
 
-    def __init__(self, images: Any, destination: Destination, cache: DeviceCache | None) -> None:
+    On those last ones the CPU also makes some steps: the leading fixed ones if there is a cache, and otherwise all.
+    """
+
+    def __init__(self, images: Images, destination: Destination, cache: DeviceCache | None) -> None:
         self._images, self._destination, self._cache = images, destination, cache
         program = images.program
         self._done = len(program.steps) if cache is None else program.fixed
         # A cache holds images after their fixed steps, and the decoder cannot make those.
         self.decodes = bool(destination.share) and can_render(program, 0) and (cache is None or not self._done)
 
-    def _decode(self, indices: Indices, hardware: bool) -> tuple[Indices, list[Any], list[Any]]:
+    def _decode(self, indices: Indices, hardware: bool) -> tuple[Indices, list[torch.Tensor], list[_View]]:
         """Which of them the device could decode, their pixels, and their views."""
         encoded = _Files()
         self._images._read(encoded, indices, 0, len(indices))
@@ -211,7 +217,7 @@ class DeviceImages:
         views = [_upright(pixels.shape[0], pixels.shape[1], turn if encoded.exif else 1) for pixels, turn in good]
         return np.flatnonzero([result is not None for result in results]), [pixels for pixels, _ in good], views
 
-    def _on_host(self, indices: Indices, key: RandomKey) -> tuple[list[Any], list[Any]]:
+    def _on_host(self, indices: Indices, key: RandomKey) -> tuple[Sequence[Array], list[_View]]:
         """Their pixels after the CPU's steps, and their views."""
         program = as_bytes(self._images.program, self._done)
         if program.size:
@@ -244,7 +250,7 @@ class DeviceImages:
             views = cache.look_up(indices, stamps)
         blobs = []  # Views own nothing. Once the kernel is launched, the order of the stream keeps the memory safe.
 
-        def add(places: Indices, parts: list[Any], their_views: list[Any]) -> None:
+        def add(places: Indices, parts: Sequence[Array], their_views: list[_View]) -> None:
             blob, views[places] = _joined(parts, their_views, device)
             blobs.append(blob)
             if cache is not None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from PIL import Image
@@ -21,6 +21,7 @@ from feedline.imaging.chain import Chain
 from feedline.imaging.images import Images, names
 from feedline.imaging.program import Kind
 from feedline.imaging.renderer import STAGING_BYTES, Renderer, load_kernels
+from feedline.imaging.steps import Transform
 from feedline.kernels import files
 from feedline.storage.paths import PathList
 
@@ -34,9 +35,9 @@ class Paths(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: int, /) -> str | os.PathLike[str]: ...
 
-    def identity(self) -> list[Any]: ...
+    def identity(self) -> list[object]: ...
 
 
 def load_image(path: str, mode: str, exif: bool) -> Image.Image:
@@ -59,6 +60,7 @@ def all_grey(paths: PathList) -> bool:
 
 
 def render_files(renderer: Renderer, paths: PathList, indices: Indices, start: int, stop: int, exif: bool) -> None:
+    """Read, decode and render the files `indices[start:stop]`, a staging buffer at a time."""
     staging = buffers.empty((STAGING_BYTES,), np.uint8)
     spans = np.empty((stop - start, 2), np.int64)
     while start < stop:
@@ -73,10 +75,12 @@ def render_files(renderer: Renderer, paths: PathList, indices: Indices, start: i
 
 
 class ImageFiles(Images):
+    """Image files under a transform. With `exif`, photos are turned upright first."""
+
     def __init__(
         self,
         paths: Paths,
-        transform: Any,
+        transform: Transform | None,
         planning: Planning,
         *,
         kind: Kind = "pil",
@@ -91,7 +95,7 @@ class ImageFiles(Images):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return self.paths.identity()
 
     def _name(self, index: int) -> str:
@@ -116,7 +120,7 @@ class ImageFiles(Images):
 class LoadedFiles:
     """`transform(loader(path))`, for a loader of the user's."""
 
-    def __init__(self, paths: Paths, transform: Any, loader: Callable[[str], Any], planning: Planning) -> None:
+    def __init__(self, paths: Paths, transform: Transform | None, loader: Transform, planning: Planning) -> None:
         self.paths = paths
         self.chain = Chain(loader, transform)
         planning.watch(self.chain.is_current)
@@ -126,7 +130,7 @@ class LoadedFiles:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         return self.paths.identity()
 
     def traits(self) -> Traits:
@@ -134,7 +138,7 @@ class LoadedFiles:
         advice = "runs file by file. Without loader=, files are decoded without the GIL, and cached."
         return Traits((f"image by image: {names(steps)}",), (SlowPath(f"the image loader {names(steps[:1])}", advice),))
 
-    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[Any]:
+    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[object]:
         for path in map(self.paths.__getitem__, indices.tolist()):
             chain = self.chain if self.chain.is_current() else Chain(*self.chain.given)
             try:

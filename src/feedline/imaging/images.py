@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -18,14 +17,15 @@ from feedline.imaging import device
 from feedline.imaging.chain import Chain, stack_unnormalized
 from feedline.imaging.program import Kind, Program, fuse
 from feedline.imaging.renderer import Renderer, load_kernels
-from feedline.imaging.steps import Operation, flatten, read
+from feedline.imaging.steps import Operation, Transform, flatten, read
 from feedline.kernels import jpeg, ops, png
 from feedline.kernels.cache import look_up, reserve
 
 _PIECE = 16  # Images rendered at once for a step that is called one by one, if their size is known.
 
 
-def names(transforms: Iterable[Any]) -> str:
+def names(transforms: Iterable[Transform]) -> str:
+    """The transforms as `explain` lists them."""
     return ", ".join(getattr(step, "__name__", type(step).__name__) for step in transforms)
 
 
@@ -34,17 +34,21 @@ def _pillow_settings() -> tuple[object, ...]:
     return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
 
 
-def fuses_whole(transform: Any) -> bool:
+def fuses_whole(transform: Transform | None) -> bool:
+    """Whether the kernel can run all of this transform on an RGB image."""
     transforms = flatten(transform)
     return fuse(tuple(map(read, transforms)), "pil", 3).length == len(transforms)
 
 
 class Transformed(ABC):
-    """The first transform is given a `kind` of image with `channels` channels."""
+    """Images under a transform. Its leading steps are fused into a `program`, and the `rest` are called as written.
+
+    The first transform is given a `kind` of image with `channels` channels. A subclass says where the pixels are.
+    """
 
     origin: str  # How the pixels are got, for `explain`.
 
-    def __init__(self, transform: Any, kind: Kind, channels: int, planning: Planning) -> None:
+    def __init__(self, transform: Transform | None, kind: Kind, channels: int, planning: Planning) -> None:
         self.destination = planning.destination
         self.chain = Chain(transform)
         planning.watch(self.chain.is_current)
@@ -61,16 +65,17 @@ class Transformed(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def identity(self) -> list[Any]: ...
+    def identity(self) -> list[object]: ...
 
     @abstractmethod
     def _name(self, index: int) -> str:
-        """Where an error is."""
+        """The words that tell, in an error message, which image this is."""
 
     @abstractmethod
-    def _render(self, renderer: Renderer, indices: Indices) -> None: ...
+    def _render(self, renderer: Renderer, indices: Indices) -> None:
+        """Give the pixels of these images to the renderer."""
 
-    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+    def _device_take(self) -> Callable[[Indices, RandomKey], Batch] | None:
         """What renders a batch on the device, if that can be done."""
         return None
 
@@ -79,8 +84,8 @@ class Transformed(ABC):
         erases = any(step.op == ops.ERASE for step in self.program.steps)  # It writes values that are not bytes.
         return self.destination is not None and self.program.kind == "floats" and not erases
 
-    def _way_there(self) -> str:
-        if self._there():
+    def _way_to_device(self) -> str:
+        if self._device_take():
             return "rendered on"
         return "sent as bytes to" if self._normalizes_on_device else "sent as they are to"
 
@@ -89,7 +94,7 @@ class Transformed(ABC):
         if self.rest:
             notes.append(f"image by image: {names(self.rest)}")
         elif self.destination is not None:
-            notes.append(f"images are {self._way_there()} {self.destination.device}")
+            notes.append(f"images are {self._way_to_device()} {self.destination.device}")
         return notes
 
     def traits(self) -> Traits:
@@ -101,14 +106,14 @@ class Transformed(ABC):
         indices = in_range(indices, len(self))
         return self._take_singly(indices, key) if self.rest else self._take_fused(self.program, indices, key)
 
-    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[Any]:
+    def one_by_one(self, indices: Indices, key: RandomKey) -> Iterator[object]:
         """The samples of `take`. The steps that are called as written see an image only when it is asked for."""
         return self._samples(in_range(indices, len(self)), key, None)
 
     def _take_fused(self, program: Program, indices: Indices, key: RandomKey) -> Batch:
         """The images after `program`, which is this source's own or its `opening`."""
         if self.destination is not None and not self.rest:
-            if (there := self._there()) is not None:
+            if (there := self._device_take()) is not None:
                 return there(indices, key)
             if self._normalizes_on_device and program.size:
                 return device.UnnormalizedBatch(
@@ -125,16 +130,16 @@ class Transformed(ABC):
         self._render(renderer, indices)
         return renderer
 
-    def _run(self, chain: Chain, index: int, image: Any, start: int, stop: int | None) -> Any:
+    def _run(self, chain: Chain, index: int, image: object, start: int, stop: int | None) -> object:
         try:
             return chain.run(image, start, stop)
         except Exception as error:
             raise locate(error, self._name(index))
 
-    def _samples(self, indices: Indices, key: RandomKey, stop: int | None) -> Iterator[Any]:
+    def _samples(self, indices: Indices, key: RandomKey, stop: int | None) -> Iterator[object]:
         """Each image after the first `stop` transforms."""
         piece = _PIECE if self.program.size else 1  # Whole photos are too large to hold a batch of.
-        rendered: list[Any] = []
+        rendered: list[object] = []
         for number, index in enumerate(indices.tolist()):
             if not self.chain.is_current():  # User code has changed a transform since the last image.
                 one, rendered = slice(number, number + 1), []
@@ -166,14 +171,17 @@ class Transformed(ABC):
 
 
 class Images(Transformed):
-    """Encoded images.
+    """Encoded images, which are kept in the loader's cache once they are decoded.
 
-    `content` is equal for the same images, and keeps their place in the cache. With None, nothing is cached.
+    `content` must compare equal for the same images, which then keep their place in the cache from one epoch to the
+    next. With None, nothing is cached.
     """
 
     origin = "decode"
 
-    def __init__(self, transform: Any, planning: Planning, content: Any, kind: Kind = "pil", channels: int = 3) -> None:
+    def __init__(
+        self, transform: Transform | None, planning: Planning, content: object, kind: Kind = "pil", channels: int = 3
+    ) -> None:
         super().__init__(transform, kind, channels, planning)
         settings = _pillow_settings()
         planning.watch(lambda: _pillow_settings() == settings)
@@ -185,7 +193,7 @@ class Images(Transformed):
             self.table = planning.keep(cached, self._reserve_table, cached=True)
         self._device = self._plan_device(planning, content)
 
-    def _plan_device(self, planning: Planning, content: Any) -> device.DeviceImages | None:
+    def _plan_device(self, planning: Planning, content: object) -> device.DeviceImages | None:
         """None unless the device can cache these images or decode them."""
         there, program = self.destination, self.program
         if there is None or not (there.budget or there.share) or self.rest:
@@ -200,10 +208,10 @@ class Images(Transformed):
     def _notes(self) -> list[str]:
         return [*super()._notes(), *filter(None, [jpeg.fallback(), png.fallback()])]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_device": None}
 
-    def _there(self) -> Callable[[Indices, RandomKey], Batch] | None:
+    def _device_take(self) -> Callable[[Indices, RandomKey], Batch] | None:
         return self._device.take if self._device and self.destination and self.destination.works_there else None
 
     @abstractmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ _TENSOR_FILTERS: dict[Kind, tuple[int, ...]] = {"bytes": (ops.BILINEAR, ops.BICU
 
 
 def _border_keeps_info() -> bool:
-    """It does only in newer Pillows."""
+    """Whether `ImageOps.expand` passes on an image's `info`, which it does only in newer Pillows."""
     image = Image.new("L", (1, 1))
     image.info["dpi"] = 1, 1
     return bool(ImageOps.expand(image, 1).info)
@@ -48,20 +48,23 @@ def _keeps_info(step: Operation) -> bool:
 
 @dataclass(frozen=True)
 class Program:
-    """Pixels stay bytes through all steps. They become `(byte / scale - mean) / std` as they are written out."""
+    """Transforms that one call of the kernel makes, and the kind of image that they give.
+
+    Pixels stay bytes through all steps. They become `(byte / scale - mean) / std` as they are written out.
+    """
 
     kind: Kind
     channels: int
-    length: int = 0  # The transforms that it stands for.
+    length: int = 0  # The number of transforms that it stands for.
     steps: Steps = ()
-    size: tuple[int, int] | None = None  # Of every result, if the steps fix it.
+    size: tuple[int, int] | None = None  # The height and width of every result, if the steps fix them.
     scale: float = 1
     mean: tuple[float, ...] = ()  # Empty until the first Normalize.
     std: tuple[float, ...] = ()
     wrapped: bool = False  # As a torchvision `tv_tensors.Image`.
 
     @functools.cached_property
-    def records(self) -> NDArray[Any]:
+    def records(self) -> ops.Records:
         return as_records(self.steps)
 
     @functools.cached_property

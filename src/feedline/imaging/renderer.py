@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.core import timing
-from feedline.core.batch import ArrayBatch, Batch, Rows
+from feedline.core.batch import ArrayBatch, Batch, Indices, Rows
 from feedline.core.errors import locate
 from feedline.core.keys import RandomKey
 from feedline.core.memory import buffers
@@ -25,12 +25,13 @@ from feedline.kernels.decode import Pixels, decode, most_pixels
 from feedline.kernels.draw import resolve_one
 from feedline.kernels.render import render
 
+Rendered = NDArray[np.uint8 | np.float32]
 STAGING_BYTES = 1 << 20  # Files and pixels wait in groups of about this size, which stay in the processor's cache.
 
 
 def resolve(
-    records: NDArray[Any], seed: int, position: int, height: int, width: int, start: int = 0
-) -> tuple[Any, int, int]:
+    records: ops.Records, seed: int, position: int, height: int, width: int, start: int = 0
+) -> tuple[ops.Records, int, int]:
     """The moves that these steps make on an image of this size, and the size of the result."""
     moves = np.empty(ops.MOVES_PER_STEP * len(records) + 1, ops.MOVE)
     count, height, width = resolve_one(records, start, seed, position, height, width, moves)
@@ -46,7 +47,7 @@ def resolve(
     )
 
 
-def as_sample(pixels: NDArray[Any], program: Program) -> Any:
+def as_sample(pixels: Rendered, program: Program) -> Image.Image | torch.Tensor:
     """One rendered image, as the program's last transform would have returned it."""
     if program.kind != "pil":
         return wrap(torch.from_numpy(pixels)) if program.wrapped else torch.from_numpy(pixels)
@@ -59,19 +60,23 @@ def as_sample(pixels: NDArray[Any], program: Program) -> Any:
 class _Wrapped(ArrayBatch):
     """Images that are `tv_tensors.Image` one by one. Stacked, they are a plain tensor, as in torchvision."""
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[torch.Tensor]:
         return [wrap(row) for row in super().rows()]
 
     def cut(self, start: int, stop: int) -> Batch:
         return _Wrapped(self.data[start:stop])
 
-    def merge(self, parts: Any, places: Any) -> Batch | None:
+    def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
         merged = super().merge(parts, places)
         return _Wrapped(merged.data) if isinstance(merged, ArrayBatch) else None
 
 
 class Renderer:
-    """Fill `views` in any order, and render each while its pixels are alive."""
+    """Runs a program on the images of one batch, and writes the results to `out`.
+
+    `views` says where the pixels of each image lie. They may be filled in any order, but a view owns nothing, so each
+    must be rendered while its pixels are alive. `name` describes an image by its number, for error messages.
+    """
 
     def __init__(self, program: Program, key: RandomKey, name: Callable[[int], str] | None = None) -> None:
         self.program = program
@@ -80,7 +85,7 @@ class Renderer:
         self.seed, self.positions = key.seed, key.array()
         self.views = np.zeros(len(self.positions), ops.VIEW)
         self._cache = NO_ROOM, 0  # As `render` takes it.
-        self.odd: dict[int, NDArray[Any]] = {}  # Results whose size is not that of the first.
+        self.odd: dict[int, Rendered] = {}  # Results whose size is not that of the first.
         # What decodes the files that the kernels decline, from their number and content, in place of our own rules.
         self.decoder: Callable[[int, bytes], Pixels] | None = None
         self._open((0, 0) if program.size is None else program.size)
@@ -93,7 +98,7 @@ class Renderer:
         dtype = np.float32 if self.program.kind == "floats" else np.uint8
         self.out = buffers.empty((len(self.views), self.program.channels, *size), dtype)
 
-    def _run_kernel(self, start: int, stop: int, out: NDArray[Any]) -> int:
+    def _run_kernel(self, start: int, stop: int, out: Rendered) -> int:
         """Returns how many views stay pending, since their result has another size than `out` or a step refuses."""
         _, channels, height, width = out.shape
         target = buffers.address_of(out), channels, height, width
@@ -135,7 +140,7 @@ class Renderer:
         self._fields()[number, : len(place)] = place
         self.render(number, number + 1)
 
-    def render_rows(self, images: NDArray[np.uint8], indices: NDArray[np.int64]) -> None:
+    def render_rows(self, images: NDArray[np.generic], indices: NDArray[np.int64]) -> None:
         """Render the whole batch from `images[indices]`, where they lie. The indices must be in range."""
         place = (buffers.address_of(images), *images.shape[1:], *images.strides[1:])
         fields = self._fields()
@@ -143,24 +148,21 @@ class Renderer:
         fields[:, 0] += indices * images.strides[0]
         self.render(0, len(indices))
 
-    def _decode_jpegs(
-        self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
+    def _decode(
+        self, is_png: bool, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
     ) -> tuple[int, int]:
+        if is_png:
+            return png.decode_pngs(spans, staging, self.views[start:], most_pixels())
         options = jpeg.INTERFACE, exif, self._cache[0] != NO_ROOM
         draws = self.records, self.seed, self.positions[start:]
         return jpeg.decode_jpegs(spans, staging, self.views[start:], most_pixels(), options, draws)
 
-    def _decode_pngs(
-        self, start: int, spans: NDArray[np.int64], staging: NDArray[np.uint8], exif: bool
-    ) -> tuple[int, int]:
-        return png.decode_pngs(spans, staging, self.views[start:], most_pixels())
-
-    def _render_by_kernel(self, decoder: Callable[..., Any], start: int, spans: NDArray[np.int64], exif: bool) -> None:
-        """Render the files that this decoder takes, a staging buffer at a time, and clear their addresses."""
+    def _render_by_kernel(self, is_png: bool, start: int, spans: NDArray[np.int64], exif: bool) -> None:
+        """Render the files that one kernel takes, a staging buffer at a time, and clear their addresses."""
         first, size = 0, STAGING_BYTES
         while first < len(spans):
             staging = buffers.empty((size,), np.uint8)
-            count, needed = timing.stage("decoding", decoder, start + first, spans[first:], staging, exif)
+            count, needed = timing.stage("decoding", self._decode, is_png, start + first, spans[first:], staging, exif)
             self.render(start + first, start + first + count)
             first += count
             size = max(needed, STAGING_BYTES)
@@ -178,19 +180,18 @@ class Renderer:
 
     def render_encoded(self, start: int, spans: NDArray[np.int64], exif: bool) -> None:
         """Decode and render files in a row. `spans` has the address and size of each, and is used up."""
-        decoders = [(self._decode_jpegs, jpeg.fallback), (self._decode_pngs, png.fallback)]
         address, size = spans[0].tolist()
-        if size and ctypes.string_at(address, 1) == b"\x89":  # A PNG, and so most likely are the others.
-            decoders.reverse()
-        for decoder, fallback in decoders:
-            if fallback() is None:
-                self._render_by_kernel(decoder, start, spans, exif)
+        pngs_first = bool(size) and ctypes.string_at(address, 1) == b"\x89"  # The others are most likely the same.
+        for is_png in (pngs_first, not pngs_first):
+            if (png.fallback() if is_png else jpeg.fallback()) is None:
+                self._render_by_kernel(is_png, start, spans, exif)
                 if not spans[:, 0].any():
                     return
         for number in np.flatnonzero(spans[:, 0]).tolist():
             self._render_by_pillow(start + number, ctypes.string_at(*spans[number].tolist()), exif)
 
     def finish(self) -> Batch:
+        """The results, once every view has been rendered. They are one array unless they are PIL images or ragged."""
         if self.odd or self.program.kind == "pil":
             return Rows([as_sample(self.odd.get(number, row), self.program) for number, row in enumerate(self.out)])
         return _Wrapped(self.out) if self.program.wrapped else ArrayBatch(self.out)

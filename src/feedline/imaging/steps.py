@@ -1,8 +1,8 @@
 """Read a transform into plain values.
 
-Our transforms and torchvision's, v1 and v2, keep their settings under the same names, so one reader serves all
-three. Types are matched exactly, and by name: a subclass may do anything, and torchvision is never imported. So may a
-transform with a hook or a patched method, which is therefore called too.
+Our transforms and torchvision's, v1 and v2, keep their settings under the same names, so one reader serves all three.
+The readers' annotations name our classes, and stand for torchvision's as well. Only these exact classes are read, since
+a subclass may do anything. The same goes for a transform with a hook or a patched method. All those are called.
 """
 
 from __future__ import annotations
@@ -10,20 +10,26 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-import struct
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from feedline.core.indexed import is_unpatched
 from feedline.core.keys import draw_seed
 from feedline.core.torch_private import has_hooks
 from feedline.kernels import ops
+from feedline.kernels.ops import Records
+
+if TYPE_CHECKING:
+    from feedline.imaging import transforms as ours
+
+Transform = Callable[..., object]
+OUR_CLASSES: set[type] = set()  # `transforms` adds its classes, since it imports this module and not the other way.
 
 # Steps that change how pixels are written out. They never reach a kernel as steps, and their numbers are negative.
 TO_BYTES = -1  # `method` says what from.
@@ -49,13 +55,11 @@ FILTERS = {
 PADDINGS = {"constant": ops.CONSTANT, "edge": ops.EDGE, "reflect": ops.REFLECT, "symmetric": ops.SYMMETRIC}
 # It is 1 if Pillow rounds a blend, as it does from 13.1 on, and 0 if it cuts off the fraction.
 _BLENDS_ROUND = Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes()[0]
-_SALT = ops.STEP.fields["salt"][1]  # type: ignore[index]  # Its offset in a record.
-_HOMES = ("feedline.imaging.transforms", "torchvision.transforms.")
 _METHODS = ("__call__", "forward", "get_params", "make_params", "transform", "_get_params", "_transform")
 
 
 class Operation(NamedTuple):
-    """See `ops.STEP`."""
+    """One step of a transform, before any draw. `ops.StepRecord` is the same in the form that the kernels read."""
 
     op: int
     height: int = 0
@@ -70,20 +74,13 @@ class Operation(NamedTuple):
 Steps = tuple[Operation, ...]
 
 
-def as_records(steps: Sequence[Operation]) -> NDArray[Any]:
+def as_records(steps: Sequence[Operation]) -> Records:
+    """The steps as the kernels read them. The salt of each is its number."""
     records = np.zeros(len(steps), ops.STEP)
     for number, step in enumerate(steps):
         args = step.args + (0,) * (8 - len(step.args))
-        records[number] = (
-            step.op,
-            number,
-            step.height,
-            step.width,
-            step.method,
-            args,
-            (step.fill * 3)[:3],
-            (step.noise * 3)[:3],
-        )
+        fill, noise = (step.fill * 3)[:3], (step.noise * 3)[:3]
+        records[number] = step.op, number, step.height, step.width, step.method, args, fill, noise
     return records
 
 
@@ -92,20 +89,21 @@ def random_steps(steps: Sequence[Operation]) -> list[int]:
     return [number for number, step in enumerate(steps) if step.op in RANDOM]
 
 
-def with_fresh_draws(records: NDArray[Any], random: list[int]) -> NDArray[Any]:
+def with_fresh_draws(records: Records, random: list[int]) -> Records:
     """`records` salted from torch's generator, one draw for each of the `random` steps, in order.
 
     So under one seed a chain draws the same whether or not it is fused, and an image and its mask get one crop.
     """
     if not random:
         return records
-    salted = bytearray(records.tobytes())  # NumPy takes microseconds to copy records, or to set a field.
+    salted = np.frombuffer(bytearray(records.tobytes()), ops.STEP)  # NumPy would copy them field by field.
     for number in random:
-        struct.pack_into("q", salted, number * ops.STEP.itemsize + _SALT, draw_seed())
-    return np.frombuffer(salted, ops.STEP)
+        salted["salt"][number] = draw_seed()
+    return salted
 
 
-def floats(value: Any) -> tuple[float, ...]:
+def floats(value: ArrayLike | None) -> tuple[float, ...]:
+    """A setting that is one number or several, as a tuple. None stands for 0."""
     if isinstance(value, tuple | list):
         return tuple(map(float, value))
     if isinstance(value, int | float):
@@ -113,7 +111,7 @@ def floats(value: Any) -> tuple[float, ...]:
     return (0.0,) if value is None else tuple(np.atleast_1d(np.asarray(value, float)).tolist())
 
 
-def borders(padding: Any) -> tuple[float, ...]:
+def borders(padding: ArrayLike | None) -> tuple[float, ...]:
     """Left, top, right and bottom, from one, two or four numbers."""
     values = floats(padding)
     if len(values) not in (1, 2, 4):
@@ -121,8 +119,8 @@ def borders(padding: Any) -> tuple[float, ...]:
     return (values * 4)[:4]
 
 
-def _filter(transform: Any) -> int:
-    mode = getattr(transform.interpolation, "value", transform.interpolation)
+def _filter(transform: ours.Resize | ours.RandomResizedCrop) -> int:
+    mode: Any = getattr(transform.interpolation, "value", transform.interpolation)
     if isinstance(mode, str):
         return FILTERS[mode]
     return range(ops.HAMMING + 1)[mode]  # Pillow's number. Anything else raises.
@@ -138,7 +136,7 @@ def _resize(t: Any) -> Steps:
     return (Operation(ops.RESIZE, 0, 0, _filter(t), (size[0], t.max_size or 0), antialias=bool(t.antialias)),)
 
 
-def _fill(t: Any) -> tuple[float, ...]:
+def _fill(t: ours.Pad | ours.RandomCrop) -> tuple[float, ...]:
     """v2 pads with `_fill`, which it has made from `fill` once and for all."""
     fills = vars(t).get("_fill", {"others": t.fill})
     if list(fills) != ["others"]:
@@ -146,21 +144,21 @@ def _fill(t: Any) -> tuple[float, ...]:
     return floats(fills["others"])
 
 
-def _ratio(t: Any) -> tuple[float, ...]:
+def _ratio(t: ours.RandomResizedCrop | ours.RandomErasing) -> tuple[float, ...]:
     """v2 draws from `_log_ratio`, which it has made from `ratio` once and for all."""
     ratio = floats(t.ratio)
     if "_log_ratio" in vars(t):
-        for value, logarithm in zip(ratio, t._log_ratio.tolist(), strict=True):
+        for value, logarithm in zip(ratio, vars(t)["_log_ratio"].tolist(), strict=True):
             if not math.isclose(value, math.exp(logarithm), rel_tol=1e-5):
                 raise ValueError("The ratio has been changed since the transform was made")
     return ratio
 
 
-def _pad(t: Any, padding: Any) -> Steps:
+def _pad(t: ours.Pad | ours.RandomCrop, padding: ArrayLike | None) -> Steps:
     return (Operation(ops.PAD, 0, 0, PADDINGS[t.padding_mode], borders(padding), _fill(t)),)
 
 
-def _random_crop(t: Any) -> Steps:
+def _random_crop(t: ours.RandomCrop) -> Steps:
     height, width = t.size
     if t.pad_if_needed:
         crop = Operation(ops.RANDOM_CROP, height, width, PADDINGS[t.padding_mode], (1,), _fill(t))
@@ -168,41 +166,37 @@ def _random_crop(t: Any) -> Steps:
         crop = Operation(ops.RANDOM_CROP, height, width, ops.EDGE, (0,))
     if t.padding is None:
         return (crop,)
-    if ".v2." in type(t).__module__:  # v2 keeps left, right, top, bottom.
-        return (*_pad(t, [t.padding[side] for side in (0, 2, 1, 3)]), crop)
+    v2 = sys.modules.get("torchvision.transforms.v2")
+    if v2 is not None and isinstance(t, v2.Transform):  # It keeps left, right, top, bottom.
+        return (*_pad(t, [vars(t)["padding"][side] for side in (0, 2, 1, 3)]), crop)
     return (*_pad(t, t.padding), crop)
 
 
-def _resized_crop(t: Any) -> Steps:
+def _resized_crop(t: ours.RandomResizedCrop) -> Steps:
     args = floats(t.scale) + _ratio(t)
     return (Operation(ops.RESIZED_CROP, t.size[0], t.size[1], _filter(t), args, antialias=bool(t.antialias)),)
 
 
-def _grey(t: Any) -> Steps:
+def _grey(t: ours.Grayscale) -> Steps:
     """torchvision's first version leaves a tensor of one channel as it is, even if three are asked for."""
     v1 = sys.modules.get("torchvision.transforms.transforms")
     is_v1 = v1 is not None and type(t) is v1.Grayscale
     return (Operation(ops.GREY, method=NEVER_WIDENS_TENSORS if is_v1 else 0, args=(t.num_output_channels,)),)
 
 
-def _jitter(t: Any) -> Steps:
-    ranges = (
-        *(t.brightness or (1, 1)),
-        *(t.contrast or (1, 1)),
-        *(t.saturation or (1, 1)),
-        *(t.hue or (0, 0)),
-    )
+def _jitter(t: ours.ColorJitter) -> Steps:
+    ranges = (*(t.brightness or (1, 1)), *(t.contrast or (1, 1)), *(t.saturation or (1, 1)), *(t.hue or (0, 0)))
     return (Operation(ops.JITTER, method=_BLENDS_ROUND, args=ranges),)
 
 
-def _erase(t: Any) -> Steps:
+def _erase(t: ours.RandomErasing) -> Steps:
     args = (*floats(t.scale), *_ratio(t), t.p)
     if t.value is None or isinstance(t.value, str):
         return (Operation(ops.ERASE, args=args, noise=(1.0,)),)
     return (Operation(ops.ERASE, args=args, fill=floats(t.value)),)
 
 
-def _to_floats(dtype: Any, scale: bool) -> Steps | None:
+def _to_floats(dtype: torch.dtype, scale: bool) -> Steps | None:
     if dtype is torch.uint8:
         return (Operation(TO_BYTES, method=FROM_TENSOR),)
     if dtype is torch.float32:
@@ -210,7 +204,7 @@ def _to_floats(dtype: Any, scale: bool) -> Steps | None:
     return None
 
 
-def _to_tensor(t: Any) -> Steps | None:
+def _to_tensor(t: ours.ToTensor) -> Steps | None:
     conversion = _to_floats(torch.get_default_dtype(), scale=True)
     return None if conversion is None else (Operation(TO_BYTES, method=FROM_PIL), *conversion)
 
@@ -239,21 +233,25 @@ _READERS: dict[str, Callable[[Any], Steps | None]] = {
 
 
 def _known_name(kind: type) -> str | None:
-    return kind.__qualname__ if kind.__module__.startswith(_HOMES) else None
+    """The name of one of our transforms or of torchvision's, and None for any other class.
+
+    torchvision's are told by where they were defined. Looking them up would not do, since programs assign classes of
+    their own to names such as `torchvision.transforms.Resize`.
+    """
+    return kind.__qualname__ if kind in OUR_CLASSES or kind.__module__.startswith("torchvision.transforms.") else None
 
 
 @functools.lru_cache(maxsize=256)
 def _class_is_unpatched(kind: type, methods: tuple[object, ...]) -> bool:
     """`methods` is in the key of the cache, so that a later patch is noticed."""
     names = [n for n, method in zip(_METHODS, methods, strict=True) if method is not getattr(torch.nn.Module, n, None)]
-    if hasattr(kind, "make_params") or hasattr(
-        kind, "_get_params"
-    ):  # v2 borrows v1's `get_params`, and never calls it.
+    # v2 borrows v1's `get_params`, and never calls it.
+    if hasattr(kind, "make_params") or hasattr(kind, "_get_params"):
         names = [name for name in names if name != "get_params"]
     return all(is_unpatched(kind, name) for name in names)
 
 
-def _runs_as_written(transform: Any) -> bool:
+def _runs_as_written(transform: object) -> bool:
     """Whether it does just what the source of its class says."""
     if isinstance(transform, torch.nn.Module) and has_hooks(transform):
         return False
@@ -262,19 +260,19 @@ def _runs_as_written(transform: Any) -> bool:
     return vars(transform).keys().isdisjoint(_METHODS) and _class_is_unpatched(kind, methods)
 
 
-def runs_no_user_code(transform: Any) -> bool:
+def runs_no_user_code(transform: object) -> bool:
     """Whether it is one of our transforms or torchvision's, known or not, and holds no other."""
     if _known_name(type(transform)) is None or not _runs_as_written(transform):
         return False
     return not (hasattr(transform, "transforms") or any(map(callable, vars(transform).values())))
 
 
-def read_as(name: str, transform: Any) -> Steps:
+def read_as(name: str, transform: object) -> Steps:
     """The steps of one of our transforms, or of a subclass that has not overridden it."""
     return _READERS[name](transform) or ()
 
 
-def read(transform: Any) -> Steps | None:
+def read(transform: object) -> Steps | None:
     """The steps of a transform, or None if it has to be called."""
     reader = _READERS.get(_known_name(type(transform)) or "")
     if reader is None or not _runs_as_written(transform):
@@ -285,18 +283,17 @@ def read(transform: Any) -> Steps | None:
         return None  # A setting that we do not cover, such as a fill for each type. The call will do or explain it.
 
 
-def parts_of(transform: Any) -> list[Any] | None:
+def parts_of(transform: object) -> list[Transform] | None:
     """The transforms that this one applies in turn, if that is all it does."""
     if type(transform) is torch.nn.Sequential:
         return list(transform) if _runs_as_written(transform) else None
     if _known_name(type(transform)) == "Compose" and _runs_as_written(transform):
-        return (
-            list(transform.transforms) if isinstance(transform.transforms, list | tuple | torch.nn.ModuleList) else None
-        )
+        parts = getattr(transform, "transforms", None)
+        return list(parts) if isinstance(parts, list | tuple | torch.nn.ModuleList) else None
     return None
 
 
-def flatten(transform: Any) -> list[Any]:
+def flatten(transform: Transform | None) -> list[Transform]:
     """The transforms of a chain, however it is nested."""
     if transform is None:
         return []
@@ -304,6 +301,6 @@ def flatten(transform: Any) -> list[Any]:
     return [transform] if parts is None else [inner for part in parts for inner in flatten(part)]
 
 
-def wrap(tensor: torch.Tensor) -> Any:
-    """As torchvision's `ToImage` marks it. Only a chain that holds one gets here, so torchvision is loaded."""
+def wrap(tensor: torch.Tensor) -> torch.Tensor:
+    """Mark a tensor as torchvision's `ToImage` does. Only a chain with that step gets here, so it is imported."""
     return tensor.as_subclass(sys.modules["torchvision.tv_tensors"].Image)

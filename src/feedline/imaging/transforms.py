@@ -10,13 +10,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
+from feedline.core.batch import Array
 from feedline.core.indexed import is_unpatched
 from feedline.imaging import unfused
 from feedline.imaging.chain import Chain
 from feedline.imaging.renderer import load_kernels
-from feedline.imaging.steps import PADDINGS, Operation, Steps, borders, floats, read_as
+from feedline.imaging.steps import OUR_CLASSES, PADDINGS, Operation, Steps, borders, floats, read_as
+from feedline.imaging.unfused import Picture
 from feedline.kernels import ops
 
 Size = int | Sequence[int]
@@ -25,6 +28,8 @@ _FEW_PIXELS = 128 * 128
 
 
 class InterpolationMode(enum.Enum):
+    """The filter of a resize. torchvision's modes, their names and Pillow's numbers are accepted too."""
+
     NEAREST = "nearest"
     LANCZOS = "lanczos"
     BILINEAR = "bilinear"
@@ -34,7 +39,7 @@ class InterpolationMode(enum.Enum):
     NEAREST_EXACT = "nearest-exact"
 
 
-def _interpolation(mode: Any) -> InterpolationMode:
+def _interpolation(mode: enum.Enum | str | int) -> InterpolationMode:
     """From ours, torchvision's, a name or Pillow's number, which is the position in the list above."""
     if type(mode) is InterpolationMode:
         return mode
@@ -43,7 +48,7 @@ def _interpolation(mode: Any) -> InterpolationMode:
     return InterpolationMode(getattr(mode, "value", mode))
 
 
-def _pair(size: Any) -> tuple[int, int]:
+def _pair(size: Size) -> tuple[int, int]:
     sides = [int(side) for side in floats(size)]
     if len(sides) not in (1, 2) or min(sides) <= 0:
         raise ValueError(f"size must be a positive number, or a height and a width, not {size!r}")
@@ -77,18 +82,18 @@ class Compose:
     __slots__ = ("__dict__", "__weakref__", "_chain")  # The last reading is no setting, and is never copied or pickled.
     _chain: Chain
 
-    def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
+    def __init__(self, transforms: Sequence[Callable[..., object]]) -> None:
         self.transforms = transforms
         load_kernels()
 
-    def __call__(self, img: Any) -> Any:
+    def __call__(self, img: object) -> Any:
         chain, given = getattr(self, "_chain", None), tuple(self.transforms)
         same = chain is not None and len(given) == len(chain.given) and all(map(operator.is_, given, chain.given))
         if chain is None or not (same and chain.is_current()):
             chain = self._chain = Chain(*given)
         return chain.run(img)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
     def __repr__(self) -> str:
@@ -108,7 +113,7 @@ class _Moving(_Transform):
     _own_params: ClassVar[bool] = False  # Whether a user's subclass overrides `get_params`.
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__:
+        if _Moving in cls.__bases__:  # This class is private, so those are ours.
             cls._name = cls.__name__
         elif "get_params" in vars(cls):
             cls._own_params = True
@@ -117,14 +122,14 @@ class _Moving(_Transform):
         super().__init__()
         load_kernels()
 
-    def forward(self, img: Any) -> Any:
+    def forward(self, img: Picture) -> Picture:
         settings = vars(self)
         mode = _interpolation(settings["interpolation"]).value if "interpolation" in settings else ""
         own_params = self._own_params or "get_params" in settings or not is_unpatched(type(self), "get_params")
         steps = self._steps_from_params(img) if own_params else read_as(self._name, self)
         return unfused.apply(steps, img, mode, settings.get("inplace", False))
 
-    def _steps_from_params(self, img: Any) -> Steps:
+    def _steps_from_params(self, img: Image.Image | torch.Tensor) -> Steps:
         raise NotImplementedError(
             f"{type(self).__name__} overrides get_params, which feedline's {self._name} does not call. "
             "Override forward too, or subclass torchvision's."
@@ -137,7 +142,7 @@ class Resize(_Moving):
     def __init__(
         self,
         size: Size,
-        interpolation: Any = InterpolationMode.BILINEAR,
+        interpolation: enum.Enum | str | int = InterpolationMode.BILINEAR,
         max_size: int | None = None,
         antialias: bool | None = True,
     ) -> None:
@@ -177,7 +182,7 @@ class RandomCrop(_Moving):
         self.padding_mode = _padding_mode(padding_mode)
 
     @staticmethod
-    def get_params(img: Any, output_size: Sequence[int]) -> unfused.Box:
+    def get_params(img: Image.Image | torch.Tensor, output_size: Sequence[int]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
         return unfused.draw_box(Operation(ops.RANDOM_CROP, *_pair(output_size)), img)
 
@@ -190,7 +195,7 @@ class RandomResizedCrop(_Moving):
         size: Size,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: Any = InterpolationMode.BILINEAR,
+        interpolation: enum.Enum | str | int = InterpolationMode.BILINEAR,
         antialias: bool | None = True,
     ) -> None:
         super().__init__()
@@ -201,11 +206,11 @@ class RandomResizedCrop(_Moving):
         self.antialias = antialias
 
     @staticmethod
-    def get_params(img: Any, scale: Sequence[float], ratio: Sequence[float]) -> unfused.Box:
+    def get_params(img: Image.Image | torch.Tensor, scale: Sequence[float], ratio: Sequence[float]) -> unfused.Box:
         """Top, left, height and width of a random crop."""
         return unfused.draw_box(Operation(ops.RESIZED_CROP, 1, 1, args=floats(scale) + floats(ratio)), img)
 
-    def _steps_from_params(self, img: Any) -> Steps:
+    def _steps_from_params(self, img: Image.Image | torch.Tensor) -> Steps:
         top, left, height, width = self.get_params(img, self.scale, self.ratio)
         rows, columns = unfused.size_of(img)
         margins = floats((-left, -top, left + width - columns, top + height - rows))  # Negative padding crops.
@@ -263,7 +268,7 @@ class ColorJitter(_Moving):
         self.hue = self._range("hue", hue, 0, -0.5, 0.5)
 
     @staticmethod
-    def _range(name: str, value: Any, neutral: float, least: float, most: float) -> tuple[float, ...] | None:
+    def _range(name: str, value: Fill, neutral: float, least: float, most: float) -> tuple[float, ...] | None:
         if isinstance(value, int | float | np.number):
             value = max(neutral - value, least), neutral + value
         span = floats(_span(name, value, least, most))
@@ -298,14 +303,14 @@ class RandomErasing(_Moving):
         self.inplace = inplace
 
 
-def _channels_first(array: np.ndarray) -> torch.Tensor:
+def _channels_first(array: NDArray[np.generic]) -> torch.Tensor:
     if array.ndim not in (2, 3):
         raise ValueError(f"Expected an array of shape (height, width) or (height, width, channels), not {array.shape}")
     planes = array[None] if array.ndim == 2 else array.transpose(2, 0, 1)
     return torch.from_numpy(np.array(planes, array.dtype.newbyteorder("="), order="C"))
 
 
-def _as_tensor(pic: Any) -> torch.Tensor:
+def _as_tensor(pic: Image.Image | NDArray[np.generic]) -> torch.Tensor:
     """Pillow takes colours apart many times faster than NumPy does: by rows in one call, or by planes in three."""
     if not (isinstance(pic, Image.Image) and pic.mode == "RGB"):
         return _channels_first(np.asarray(pic))
@@ -334,7 +339,7 @@ class ToTensor(_Transform):
     Images of 8 or 16 bits, and uint8 arrays, are scaled to floats from 0 to 1. Other types keep their values.
     """
 
-    def forward(self, pic: Any) -> torch.Tensor:
+    def forward(self, pic: Image.Image | NDArray[np.generic]) -> torch.Tensor:
         if not isinstance(pic, Image.Image | np.ndarray):
             raise TypeError(f"ToTensor takes a PIL image or a NumPy array, not {type(pic).__name__}")
         mode = pic.mode if isinstance(pic, Image.Image) else ""
@@ -351,7 +356,7 @@ class ToTensor(_Transform):
 class Normalize(_Transform):
     """`(tensor - mean) / std`, by channel."""
 
-    def __init__(self, mean: Any, std: Any, inplace: bool = False) -> None:
+    def __init__(self, mean: Fill | Array, std: Fill | Array, inplace: bool = False) -> None:
         super().__init__()
         if not torch.as_tensor(std).all():
             raise ValueError(f"std must not be zero, but it is {std!r}")
@@ -371,13 +376,16 @@ class Normalize(_Transform):
 class Lambda:
     """Call a function on the image."""
 
-    def __init__(self, lambd: Callable[[Any], Any]) -> None:
+    def __init__(self, lambd: Callable[..., object]) -> None:
         if not callable(lambd):
             raise TypeError(f"Lambda takes a function, not {type(lambd).__name__}")
         self.lambd = lambd
 
-    def __call__(self, img: Any) -> Any:
+    def __call__(self, img: object) -> Any:
         return self.lambd(img)
 
     def __repr__(self) -> str:
         return "Lambda()"
+
+
+OUR_CLASSES.update(_Moving.__subclasses__(), [Compose, PILToTensor, ToTensor, Normalize, Lambda])

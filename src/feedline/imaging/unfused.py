@@ -6,8 +6,7 @@ The draws are the kernel's. Pillow and torch make the moves.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +18,10 @@ from feedline.imaging.renderer import resolve
 from feedline.imaging.steps import PADDINGS, Operation, Steps, as_records, random_steps, with_fresh_draws
 from feedline.kernels import ops
 
+Picture = TypeVar("Picture", Image.Image, torch.Tensor)
 Box = tuple[int, int, int, int]  # Top, left, height, width.
 Moves = list[tuple[int, Operation, Box, float]]  # Each with its op, its step and its amount.
-_ENHANCERS: dict[int, Callable[[Image.Image], Any]] = {
+_ENHANCERS: dict[int, type[ImageEnhance.Brightness | ImageEnhance.Contrast | ImageEnhance.Color]] = {
     ops.BRIGHTNESS: ImageEnhance.Brightness,
     ops.CONTRAST: ImageEnhance.Contrast,
     ops.SATURATION: ImageEnhance.Color,
@@ -30,7 +30,8 @@ _PADDING_NAMES: dict[int, Any] = {method: name for name, method in PADDINGS.item
 _TORCH_PADDINGS = {ops.EDGE: "replicate", ops.REFLECT: "reflect"}
 
 
-def size_of(image: Any) -> tuple[int, int]:
+def size_of(image: object) -> tuple[int, int]:
+    """The height and width. Raises TypeError for what is not an image."""
     if isinstance(image, Image.Image):
         return image.height, image.width
     if isinstance(image, torch.Tensor) and image.ndim >= 2:
@@ -39,11 +40,11 @@ def size_of(image: Any) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _records(steps: Steps) -> tuple[NDArray[Any], list[int]]:
+def _records(steps: Steps) -> tuple[ops.Records, list[int]]:
     return as_records(steps), random_steps(steps)
 
 
-def _moves(steps: Steps, records: NDArray[Any], height: int, width: int) -> Moves:
+def _moves(steps: Steps, records: ops.Records, height: int, width: int) -> Moves:
     moves, _, _ = resolve(records, 0, 0, height, width)
     return [(op, steps[number], (top, left, h, w), amount) for op, number, top, left, h, w, amount in moves.tolist()]
 
@@ -61,14 +62,14 @@ def draw(steps: Steps, height: int, width: int) -> Moves:
     return _moves(steps, with_fresh_draws(records, random), height, width)
 
 
-def draw_box(step: Operation, image: Any) -> Box:
+def draw_box(step: Operation, image: Image.Image | torch.Tensor) -> Box:
     """Where a step that begins with a crop would crop this image."""
     _, _, box, _ = draw((step,), *size_of(image))[0]
     return box
 
 
-def apply(steps: Steps, image: Any, mode: str = "", inplace: bool = False) -> Any:
-    """`mode` is the name of the interpolation, of which torch has one more than Pillow."""
+def apply(steps: Steps, image: Picture, mode: str = "", inplace: bool = False) -> Picture:
+    """Draw the moves of `steps` and make them. `mode` names the filter, since torch has one more than Pillow."""
     for op, step, box, amount in draw(steps, *size_of(image)):
         if isinstance(image, Image.Image):
             image = _move_image(image, op, step, box, amount)
@@ -119,7 +120,7 @@ def _pad_image(image: Image.Image, step: Operation, box: Box) -> Image.Image:
     top, left, height, width = box
     if step.method == ops.CONSTANT:
         fill = _fill(step, len(image.getbands()))
-        colour: Any = fill if image.mode == "F" else tuple(map(int, fill))
+        colour: tuple[float, ...] = fill if image.mode == "F" else tuple(map(int, fill))
         padded = Image.new(image.mode, (width, height), colour[0] if len(colour) == 1 else colour)
         padded.paste(image, (-left, -top))
     else:
@@ -219,12 +220,12 @@ def _move_tensor(image: torch.Tensor, op: int, step: Operation, box: Box, amount
 def _adjust_tensor(image: torch.Tensor, op: int, amount: float) -> torch.Tensor:
     """A colour move. All but the hue are a blend with a `base`: black, the mean grey, or the image in grey."""
     white = 1.0 if image.is_floating_point() else torch.iinfo(image.dtype).max
-    base: Any = 0 if op == ops.BRIGHTNESS else _grey(image)
+    base: torch.Tensor | int = 0 if op == ops.BRIGHTNESS else _grey(image)
     if op in (ops.SATURATION, ops.HUE) and image.shape[-3] == 1:
         return image
     if op == ops.HUE:
         turned = _turn_hue(image / white, amount)
         return turned if image.is_floating_point() else (turned * (white + 0.999)).to(image.dtype)
-    if op == ops.CONTRAST:
+    if op == ops.CONTRAST and isinstance(base, torch.Tensor):
         base = (base if base.is_floating_point() else base.float()).mean((-3, -2, -1), keepdim=True)
     return (amount * image + (1 - amount) * base).clamp(0, white).to(image.dtype)

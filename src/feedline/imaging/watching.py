@@ -7,28 +7,27 @@ so its attributes and those of its classes are compared with a copy instead.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.imaging.steps import parts_of, read
+from feedline.imaging.steps import Transform, parts_of, read
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     """Lists and dicts can be edited in place, so they are copied. All else compares by identity first."""
     if type(value) is list:
         return list(map(_copy, value))
     return {key: _copy(each) for key, each in value.items()} if isinstance(value, dict) else value
 
 
-def _holds_arrays(value: Any) -> bool:
+def _holds_arrays(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_arrays, value))
     return isinstance(value, np.ndarray | torch.Tensor)
 
 
-def _read_objects(transform: Any) -> Iterator[Any]:
+def _read_objects(transform: Transform | None) -> Iterator[object]:
     """The transforms and containers whose settings a reading copies. Those that are just called are left out."""
     if (parts := parts_of(transform)) is not None:
         yield transform
@@ -40,7 +39,7 @@ def _read_objects(transform: Any) -> Iterator[Any]:
         yield transform
 
 
-def watch(transforms: Iterable[Any]) -> Callable[[], bool]:
+def watch(transforms: Iterable[Transform | None]) -> Callable[[], bool]:
     """A test that passes for as long as nothing that these transforms go by has been touched."""
     objects = [each for transform in transforms for each in _read_objects(transform)]
     classes = {kind for each in objects for kind in type(each).__mro__} - {torch.nn.Module, object}

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from feedline.imaging.steps import NORMALIZE, flatten, read
+from feedline.imaging.steps import NORMALIZE, Transform, flatten, read
 from feedline.kernels.decode import to_pixels
 
+Picture = Image.Image | torch.Tensor | NDArray[np.generic]
+PerChannel = Sequence[float] | NDArray[np.float64]
 _TILE, _GAP, _CAPTION = 128, 6, 18
 _LABEL_NAMES = ("label", "target", "class")
 # Means and standard deviations that are in wide use.
@@ -27,7 +30,7 @@ _USUAL = [
 ]
 
 
-def _is_image(value: Any) -> bool:
+def _is_image(value: object) -> bool:
     return isinstance(value, Image.Image) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim in (2, 3))
 
 
@@ -43,7 +46,7 @@ def _are_labels(field: Any) -> bool:
         return False
 
 
-def _images_and_labels(batch: Any) -> tuple[Any, Any]:
+def _images_and_labels(batch: object) -> tuple[Sequence[Picture], Sequence[object] | None]:
     """The first field of each kind. One that is named like labels may hold masks, so it is tried last as images."""
     named: list[Any] = []
     if isinstance(batch, Mapping):
@@ -59,7 +62,7 @@ def _images_and_labels(batch: Any) -> tuple[Any, Any]:
     return images, next((field for field in named + others if field is not images and _are_labels(field)), None)
 
 
-def _planes(image: Any) -> np.ndarray:
+def _planes(image: Picture) -> np.ndarray:
     if isinstance(image, Image.Image):
         return to_pixels(image)
     if isinstance(image, torch.Tensor):
@@ -71,19 +74,23 @@ def _planes(image: Any) -> np.ndarray:
     return image[:3] if len(image) >= 3 else image[:1]
 
 
-def _levels(planes: np.ndarray, mean: Any, std: Any) -> np.ndarray:
+def _levels(planes: np.ndarray, mean: PerChannel, std: PerChannel) -> np.ndarray:
     return 255 * (planes * np.reshape(std, (-1, 1, 1)) + np.reshape(mean, (-1, 1, 1)))
 
 
-def _gives_whole_levels(values: np.ndarray, mean: Any, std: Any) -> bool:
+def _gives_whole_levels(values: np.ndarray, mean: PerChannel, std: PerChannel) -> bool:
     if len(mean) not in (1, len(values)):
         return False
     levels = _levels(values, mean, std)
     return bool(levels.min() > -0.1 and levels.max() < 255.1 and np.median(np.abs(levels - levels.round())) < 0.01)
 
 
-def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
-    """The transform's. Else a usual one under which the values are whole levels. Else one that spans their range."""
+def _normalization(images: list[np.ndarray], transform: Transform | None) -> tuple[PerChannel, PerChannel]:
+    """The mean and std to undo.
+
+    They are the transform's if it has them. Otherwise they are a usual pair under which the values are whole levels,
+    and failing that a pair that spans the range of the values.
+    """
     steps = [step for each in flatten(transform) for step in read(each) or () if step.op == NORMALIZE]
     if len(steps) == 1:
         return steps[0].fill, steps[0].noise
@@ -98,7 +105,7 @@ def _normalisation(images: list[np.ndarray], transform: Any) -> tuple[Any, Any]:
     return ((0,), (1,)) if low.min() >= 0 and high.max() <= 1 else (-low / span, 1 / span)
 
 
-def _described(dataset: Any) -> tuple[Any, Any]:
+def _described(dataset: object) -> tuple[Transform | None, Sequence[str] | None]:
     """Its transform and its class names, through loaders and subsets."""
     while not hasattr(dataset, "transform") and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
@@ -113,7 +120,7 @@ def _tile(planes: np.ndarray) -> Image.Image:
     return ImageOps.contain(image, (_TILE, _TILE), Image.Resampling.NEAREST if enlarges else Image.Resampling.LANCZOS)
 
 
-def _caption(label: Any, classes: Any) -> str:
+def _caption(label: Any, classes: Sequence[str] | None) -> str:
     label = label.item() if hasattr(label, "item") else label
     name = classes[int(label)] if classes and label in range(len(classes)) else label
     return " ".join(str(name).split())[:40]
@@ -134,7 +141,7 @@ def _sheet(tiles: list[Image.Image], captions: list[str], columns: int) -> Image
     return sheet
 
 
-def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) -> Image.Image:
+def show(batch: object, dataset: object = None, *, columns: int = 8, limit: int = 64) -> Image.Image:
     """The first `limit` images of a batch with their labels, as a picture that a notebook displays.
 
     Normalisation is undone. The `dataset`, or its loader, gives the class names and the exact normalisation.
@@ -147,9 +154,7 @@ def show(batch: Any, dataset: Any = None, *, columns: int = 8, limit: int = 64) 
     transform, classes = _described(dataset)
     arrays = [_planes(image) for image in images[:limit]]
     if arrays[0].dtype != np.uint8:
-        normalization = _normalisation(arrays, transform)
-        arrays = [
-            np.nan_to_num(_levels(planes, *normalization)).round().clip(0, 255).astype(np.uint8) for planes in arrays
-        ]
+        mean, std = _normalization(arrays, transform)
+        arrays = [np.nan_to_num(_levels(planes, mean, std)).round().clip(0, 255).astype(np.uint8) for planes in arrays]
     captions = [] if labels is None else [_caption(labels[number], classes) for number in range(len(arrays))]
     return _sheet(list(map(_tile, arrays)), captions, min(columns, len(arrays)))

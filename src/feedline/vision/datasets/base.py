@@ -8,6 +8,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -16,9 +17,10 @@ from feedline.core import html
 from feedline.core.indexed import Indexed, Planning, behaves_as, take_outside_loader
 from feedline.imaging.files import ImageFiles, LoadedFiles, load_image
 from feedline.vision.datasets.labelled import Labelled
-from feedline.vision.datasets.samples import Samples
+from feedline.vision.datasets.samples import Sample, Samples
 
 Transform = Callable[[Any], Any] | None
+Item = tuple[Any, Any]  # An image and its label, of whatever types the transforms give.
 _SETTINGS = ("transform", "target_transform", "_samples", "_loader", "mode", "exif")  # What a plan of files copies.
 
 
@@ -29,22 +31,25 @@ def holds_plainly(dataset: object, *names: str) -> bool:
     )
 
 
-class VisionDataset(Dataset[tuple[Any, Any]]):
-    root: Any
+class VisionDataset(Dataset[Item]):
+    """The base of our image datasets. It applies their transforms, and shows them as text and in a notebook."""
+
+    root: str | Path
     transform: Transform
     target_transform: Transform
     __len__: Callable[[], int]
 
-    def transforms(self, image: Any, target: Any) -> tuple[Any, Any]:
+    def transforms(self, image: object, target: object) -> Item:
         """Apply `transform` and `target_transform`."""
         return self._transformed(image, target)
 
-    def _transformed(self, image: Any, target: Any) -> tuple[Any, Any]:
-        """Apart from `transforms`, since subclasses often keep something of their own under that name."""
+    def _transformed(self, image: object, target: object) -> Item:
+        """This is separate from `transforms`, since subclasses often keep something of their own under that name."""
         image = image if self.transform is None else self.transform(image)
         return image, target if self.target_transform is None else self.target_transform(target)
 
     def extra_repr(self) -> str:
+        """More lines for `repr`. Override it to add some."""
         return ""
 
     def __repr__(self) -> str:
@@ -66,7 +71,7 @@ class VisionDataset(Dataset[tuple[Any, Any]]):
         classes = getattr(self, "classes", None)
         step = max(len(self) // html.ROWS, 1)
 
-        def row(number: int) -> dict[str, Any]:
+        def row(number: int) -> dict[str, object]:
             image, label = plain[number * step][:2]
             if classes and isinstance(label, int) and label in range(len(classes)):
                 label = f"{label} ({classes[label]})"
@@ -77,6 +82,8 @@ class VisionDataset(Dataset[tuple[Any, Any]]):
 
 
 class FileDataset(VisionDataset):
+    """The base of the datasets whose images are files, each with a label."""
+
     __slots__ = ("_latest",)  # The plan that indexing used last. It is no setting, and is never copied or pickled.
     _latest: tuple[Planning, Labelled]
     mode = "RGB"
@@ -91,7 +98,7 @@ class FileDataset(VisionDataset):
         return self._samples
 
     @samples.setter
-    def samples(self, samples: Iterable[Any]) -> None:
+    def samples(self, samples: Iterable[Sample]) -> None:
         self._samples = samples if isinstance(samples, Samples) else Samples(samples, self.root)
 
     imgs = samples
@@ -113,7 +120,7 @@ class FileDataset(VisionDataset):
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
+    def __getitem__(self, index: int) -> Item:
         latest = getattr(self, "_latest", None)
         if latest is None or not latest[0].is_current():
             planning = Planning()
@@ -122,7 +129,7 @@ class FileDataset(VisionDataset):
             latest = self._latest = planning, self._indexed(planning)
         return take_outside_loader(latest[1], [operator.index(index)])[0]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
     def _indexed(self, planning: Planning) -> Labelled:
@@ -139,6 +146,7 @@ class FileDataset(VisionDataset):
 
 
 def number_classes(classes: Iterable[str]) -> dict[str, int]:
+    """The number of each class, by its name."""
     names = list(classes)
     if isinstance(classes, str) or len(set(names)) < len(names):
         raise ValueError(f"classes must be a list of different names, not {classes!r}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from feedline.vision.datasets.in_memory import InMemoryDataset, require, unreada
 from feedline.vision.datasets.pickles import load_record
 
 _SHAPE = (3, 32, 32)
-Listed = list[Any]  # The name and the MD5 of each file.
+Checksums = list[Sequence[str]]  # The name and the MD5 of each file.
 
 
 class CIFAR10(InMemoryDataset):
@@ -29,15 +30,15 @@ class CIFAR10(InMemoryDataset):
     url = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
     filename, base_folder = "cifar-10-python.tar.gz", "cifar-10-batches-py"
     tgz_md5: str | None = "c58f30108f718f92721af3b95e74349a"
-    train_list: ClassVar[Listed] = [
+    train_list: ClassVar[Checksums] = [
         ["data_batch_1", "c99cafc152244af753f735de768cd75f"],
         ["data_batch_2", "d4bba439e000b95fd0a9bffe97cbabec"],
         ["data_batch_3", "54ebc095f3ab1f0389bbae665268c751"],
         ["data_batch_4", "634d18415352ddfa80567beed471001a"],
         ["data_batch_5", "482c414d41f54cd18b22e5b47cb7c3cb"],
     ]
-    test_list: ClassVar[Listed] = [["test_batch", "40351d587109b95175f43aff81a1287e"]]
-    meta: ClassVar[dict[str, Any]] = {
+    test_list: ClassVar[Checksums] = [["test_batch", "40351d587109b95175f43aff81a1287e"]]
+    meta: ClassVar[dict[str, str]] = {
         "filename": "batches.meta",
         "key": "label_names",
         "md5": "5ff9c542aee3614f3951f8cda6e48888",
@@ -68,7 +69,7 @@ class CIFAR10(InMemoryDataset):
         folder, archive = Path(self.root, self.base_folder), Path(self.root, self.filename)
         listed = [*self.train_list, *self.test_list, (self.meta["filename"], self.meta["md5"])]
 
-        def lacking(files: Listed) -> Listed:
+        def lacking(files: Checksums) -> Checksums:
             return [(name, checksum) for name, checksum in files if not downloads.is_intact(folder / name, checksum)]
 
         if suspects := lacking(listed):  # Without the lock, since a full root may be read-only.
@@ -84,16 +85,16 @@ class CIFAR100(CIFAR10):
     url = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
     filename, base_folder = "cifar-100-python.tar.gz", "cifar-100-python"
     tgz_md5: str | None = "eb9058c3a382ffc7106e4002c42a8d85"
-    train_list: ClassVar[Listed] = [["train", "16019d7e3df5f24257cddd939b257f8d"]]
-    test_list: ClassVar[Listed] = [["test", "f0ef6b0ae62326f3e7ffdfab6717acfc"]]
-    meta: ClassVar[dict[str, Any]] = {
+    train_list: ClassVar[Checksums] = [["train", "16019d7e3df5f24257cddd939b257f8d"]]
+    test_list: ClassVar[Checksums] = [["test", "f0ef6b0ae62326f3e7ffdfab6717acfc"]]
+    meta: ClassVar[dict[str, str]] = {
         "filename": "meta",
         "key": "fine_label_names",
         "md5": "7973b15100ade9c7d40fb424638fde48",
     }
 
 
-def _read_record(path: Path, checksum: str | None) -> dict[str, Any]:
+def _read_record(path: Path, checksum: str | None) -> dict[str, object]:
     data = require(path).read_bytes()
     if checksum is not None and (found := downloads.md5(data).hexdigest()) != checksum:
         raise unreadable(path, f"it is damaged or cut short, since its MD5 checksum is {found}, not {checksum}")
@@ -103,7 +104,7 @@ def _read_record(path: Path, checksum: str | None) -> dict[str, Any]:
         raise unreadable(path, error) from None
 
 
-def _read_batch(path: Path, checksum: str | None) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+def _read_batch(path: Path, checksum: str | None) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     record = _read_record(path, checksum)
     images, labels = record.get("data"), record.get("labels", record.get("fine_labels"))
     if not isinstance(images, np.ndarray) or images.dtype != np.uint8 or images.shape[1:] != (np.prod(_SHAPE),):

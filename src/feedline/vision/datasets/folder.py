@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class ImageFolder(FileDataset):
         root: str | Path,
         transform: Transform = None,
         target_transform: Transform = None,
-        loader: Callable[[str], Any] | None = None,
+        loader: Callable[[str], object] | None = None,
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
         *,

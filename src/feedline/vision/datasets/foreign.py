@@ -25,12 +25,13 @@ class _TheirArray(LabelledArray):
         super().__init__(dataset, int_labels, planning)
         self.known_as = type(dataset).__name__
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         """That of a dataset which is called as written, since saved states know these datasets by it."""
         return [self.known_as, len(self)]
 
 
 def plan_torchvision(dataset: Any, planning: Planning) -> Indexed | None:
+    """The plan of one of torchvision's datasets, or None if it has to be called as written."""
     theirs = sys.modules["torchvision"].datasets
     planning.watch_attributes(type(dataset), "__getitem__", "__getitems__")
     if behaves_as(dataset, theirs.folder.DatasetFolder):

@@ -11,9 +11,9 @@ import io
 import os
 import sys
 from collections import UserDict
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -25,27 +25,29 @@ from feedline.core.keys import RandomKey
 from feedline.imaging.files import ImageFiles, LoadedFiles, Paths
 from feedline.imaging.program import Program
 from feedline.imaging.renderer import Renderer
-from feedline.imaging.steps import TO_BYTES, WRAP, runs_no_user_code
+from feedline.imaging.steps import TO_BYTES, WRAP, Transform, runs_no_user_code
 from feedline.kernels.decode import Pixels
 from feedline.kernels.direct import direct_pixels
+from feedline.vision.datasets.samples import Root
 
+_Key = str | tuple[int, int]  # In the `info` of an image.
 _EXIF_OPTION = "apply_exif_orientation"
 _PNG_DEPTH = 24  # Its offset in the file.
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # Chunks that may follow the pixels.
 
 
-class _Info(UserDict[Any, Any]):
+class _Info(UserDict[_Key, object]):
     """The `info` of the image that `pil_loader` gives for a file.
 
     User code may go by it, as `ImageOps.exif_transpose` does. Little does, and parsing a header takes longer than a
     small image's whole way through the kernels. So it is read when it is first looked at.
     """
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Root) -> None:
         self._path = path
 
     @functools.cached_property
-    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+    def data(self) -> dict[_Key, object]:  # type: ignore[override]
         try:
             content = Path(os.fsdecode(self._path)).read_bytes()
             image = Image.open(io.BytesIO(content))
@@ -58,14 +60,14 @@ class _Info(UserDict[Any, Any]):
         """Pillow calls this for each image that it makes from another."""
         return self.data.copy() if "data" in vars(self) else _Info(self._path)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[dict[_Key, object]]]:
         return dict, (self.data,)
 
 
 class PillowFiles(ImageFiles):
-    """As `pil_loader` reads them."""
+    """Files as torchvision's `pil_loader` reads them."""
 
-    def __init__(self, paths: Paths, transform: Any, planning: Planning) -> None:
+    def __init__(self, paths: Paths, transform: Transform | None, planning: Planning) -> None:
         super().__init__(paths, transform, planning, exif=False)
         self._shows_images = self._user_code_sees_images()
 
@@ -101,9 +103,11 @@ class _NotBytesError(Exception):
 
 
 class TensorFiles(ImageFiles):
-    """As `decode_image` reads them, in RGB."""
+    """Files as torchvision's `decode_image` reads them, in RGB."""
 
-    def __init__(self, paths: Paths, transform: Any, planning: Planning, loader: functools.partial[Any]) -> None:
+    def __init__(
+        self, paths: Paths, transform: Transform | None, planning: Planning, loader: functools.partial[torch.Tensor]
+    ) -> None:
         super().__init__(paths, transform, planning, kind="bytes", exif=bool(loader.keywords.get(_EXIF_OPTION)))
         self._loader = loader
 
@@ -124,7 +128,7 @@ class TensorFiles(ImageFiles):
         return Rows([self._run(self.chain, i, self._loader(self.paths[i]), 0, stop) for i in indices.tolist()])
 
 
-def _is_stock(function: object, module: Any, *names: str) -> bool:
+def _is_stock(function: object, module: ModuleType, *names: str) -> bool:
     return any(is_defined_as(function, module.__name__, name) for name in names)
 
 
@@ -136,7 +140,7 @@ def _is_pil_loader(loader: object) -> bool:
     return _is_stock(loader, folder, "pil_loader") and _is_stock(Image.open, Image, "open")
 
 
-def _is_rgb_decoder(loader: Any) -> bool:
+def _is_rgb_decoder(loader: object) -> TypeGuard[functools.partial[torch.Tensor]]:
     module = sys.modules["torchvision"].io.image
     if type(loader) is not functools.partial or not _is_stock(loader.func, module, "decode_image", "read_image"):
         return False
@@ -144,7 +148,7 @@ def _is_rgb_decoder(loader: Any) -> bool:
     return rgb and not loader.args and loader.keywords.keys() <= {"mode", _EXIF_OPTION}
 
 
-def _has_16_bits(path: Any) -> bool:
+def _has_16_bits(path: Root) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         start = file.read(_PNG_DEPTH + 1)
         return start.startswith(b"\x89PNG") and start[_PNG_DEPTH:] == b"\x10"
@@ -152,12 +156,12 @@ def _has_16_bits(path: Any) -> bool:
 
 
 def plan_files(
-    paths: Paths, transform: Any, loader: Callable[[Any], Any], planning: Planning
+    paths: Paths, transform: Transform | None, loader: Transform, planning: Planning
 ) -> ImageFiles | LoadedFiles:
     """`transform(loader(path))` for each path, by the kernels if the loader is one of torchvision's."""
     planning.watch_attributes(sys.modules["torchvision"].datasets.folder, "pil_loader")
     if _is_pil_loader(loader):
         return PillowFiles(paths, transform, planning)
     if _is_rgb_decoder(loader) and not _has_16_bits(paths[0]):
-        return TensorFiles(paths, transform, planning, loader)  # type: ignore[arg-type]
+        return TensorFiles(paths, transform, planning, loader)
     return LoadedFiles(paths, transform, loader, planning)

@@ -14,7 +14,7 @@ from PIL import Image
 from feedline.core.batch import ArrayBatch, Batch, Indices, Rows
 from feedline.core.indexed import Indexed, Planning, as_it_is_now, behaves_as
 from feedline.imaging.arrays import ImageArray, holds_images
-from feedline.vision.datasets.base import Transform, VisionDataset, holds_plainly
+from feedline.vision.datasets.base import Item, Transform, VisionDataset, holds_plainly
 from feedline.vision.datasets.labelled import Labelled
 
 ATTRIBUTES = ("data", "targets", "transform", "target_transform")  # What a sample is made from.
@@ -40,13 +40,15 @@ class LabelledArray(Labelled):
         picked = map(labels.__getitem__, indices.tolist())
         return Rows(list(map(int, picked) if self.int_labels else picked))
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         labels = self.labels
         ints = type(labels) is list and set(map(type, labels)) == {int}  # Many times as quick to digest as an array.
         return [*self.images.identity(), np.array(labels) if ints else labels]
 
 
 class InMemoryDataset(VisionDataset):
+    """The base of MNIST and CIFAR. Programs often replace `data` and `targets`, with lists, arrays or tensors."""
+
     data: Any
     targets: Any
     _int_labels = False  # Whether a sample's label is `int(targets[i])`, not `targets[i]` as it is.
@@ -58,7 +60,7 @@ class InMemoryDataset(VisionDataset):
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
+    def __getitem__(self, index: int) -> Item:
         index = operator.index(index)
         image, target = Image.fromarray(np.asarray(self.data[index])), self.targets[index]
         return self._transformed(image, int(target) if self._int_labels else target)
@@ -72,11 +74,12 @@ class InMemoryDataset(VisionDataset):
 
 
 def unreadable(path: Path, cause: object) -> RuntimeError:
-    """Of the type that torchvision raises, which programs catch in order to download."""
+    """The error for a damaged file. It has the type of torchvision's, which programs catch in order to download."""
     return RuntimeError(f"Cannot read {path}: {cause}. Pass download=True to fetch it.")
 
 
 def require(path: Path) -> Path:
+    """The path, if there is such a file."""
     if not path.is_file():
         raise RuntimeError(f"Dataset not found: there is no {path.absolute()}. Pass download=True to fetch it.")
     return path

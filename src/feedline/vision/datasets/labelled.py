@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from feedline.core.batch import ArrayBatch, Batch, Indices, Record, Rows
@@ -11,14 +10,13 @@ from feedline.core.indexed import SlowPath, Traits
 from feedline.core.keys import RandomKey
 from feedline.imaging.files import LoadedFiles
 from feedline.imaging.images import Transformed
+from feedline.imaging.steps import Transform
 
 
 class Labelled:
-    """Indexing `labels` with an array or a slice gives an array."""
+    """The samples `(image, label)`. Indexing `labels` with an array or a slice must give an array."""
 
-    def __init__(
-        self, images: Transformed | LoadedFiles, labels: Any, target_transform: Callable[[Any], Any] | None
-    ) -> None:
+    def __init__(self, images: Transformed | LoadedFiles, labels: Any, target_transform: Transform | None) -> None:
         self.images, self.labels, self.target_transform = images, labels, target_transform
         self._calls_user_code = bool(images.traits().user_code)
 
@@ -29,7 +27,7 @@ class Labelled:
         labels = self.labels[indices]
         return Rows(labels.tolist()) if labels.dtype == object else ArrayBatch(labels, "python")
 
-    def _target(self, index: int, label: Any) -> Any:
+    def _target(self, index: int, label: object) -> object:
         assert self.target_transform is not None
         try:
             return self.target_transform(label)
@@ -52,6 +50,6 @@ class Labelled:
         own = () if self.target_transform is None else (SlowPath("the target_transform", advice),)
         return self.images.traits() + Traits(user_code=own)
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         labels = self.labels[:]
         return [*self.images.identity(), len(labels) if labels.dtype == object else labels]

@@ -9,7 +9,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -117,7 +116,7 @@ class ImageCSV(FileDataset):
                 )
         return names, list(map(_composed, labels))
 
-    def _number(self, labels: list[str], classes: Sequence[str] | None) -> NDArray[Any]:
+    def _number(self, labels: list[str], classes: Sequence[str] | None) -> NDArray[np.int64 | np.float64]:
         self.classes: list[str] = []
         self.class_to_idx: dict[str, int] = {}
         if classes is None:

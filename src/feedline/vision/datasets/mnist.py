@@ -7,7 +7,6 @@ import pickle
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight
 
 
 def _old_name(name: str) -> property:
-    def get(dataset: MNIST) -> Any:
+    def get(dataset: MNIST) -> torch.Tensor:
         warnings.warn(f"This is an old name for `{name}`.", stacklevel=2)
         return getattr(dataset, name)
 
@@ -68,6 +67,7 @@ class MNIST(InMemoryDataset):
 
     @property
     def raw_folder(self) -> str:
+        """Where the downloaded files are."""
         return os.path.join(self.root, type(self).__name__, "raw")
 
     @property
@@ -77,6 +77,7 @@ class MNIST(InMemoryDataset):
 
     @property
     def class_to_idx(self) -> dict[str, int]:
+        """The number of each class, by its name."""
         return {name: number for number, name in enumerate(self.classes)}
 
     def download(self) -> None:

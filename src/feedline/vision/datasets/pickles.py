@@ -9,35 +9,37 @@ from __future__ import annotations
 import io
 import pickle
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 
-def _as_bytes(data: Any) -> Any:
+def _as_bytes(data: str | bytes) -> bytes:
     """Python 2 saved bytes as strings, and Python 3 does so in the old protocols."""
     return data.encode("latin1") if isinstance(data, str) else data
 
 
 class _Type:
-    def __init__(self, code: str, *flags: Any) -> None:
+    def __init__(self, code: str, *flags: object) -> None:
         if not re.fullmatch("[iu][1248]", code):
             raise pickle.UnpicklingError(f"it holds an array of the type {code!r}, not of integers")
         self.dtype = np.dtype(code)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, Literal["<", ">", "|"], *tuple[object, ...]]) -> None:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any) -> Any:
+def _from_buffer(data: str | bytes, kind: _Type, shape: Sequence[int], order: Literal["C", "F"]) -> NDArray[np.integer]:
     return np.frombuffer(_as_bytes(data), kind.dtype).reshape(shape, order=order)
 
 
 class _Array:
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         """Before protocol 5 an array is made empty, and its contents follow."""
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, Sequence[int], _Type, bool, str | bytes]) -> None:
         _, shape, kind, by_columns, data = state
         self.array = _from_buffer(data, kind, shape, "F" if by_columns else "C")
 
@@ -48,7 +50,7 @@ class _Buffer(_Array):
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         # Functions are made anew, since a pickle can set the attributes of one.
         match f"{module}.{name}".replace("numpy._core.", "numpy.core."):
             case "numpy.dtype":
@@ -64,7 +66,7 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which a file of data has no need of")
 
 
-def load_record(data: bytes) -> dict[str, Any]:
+def load_record(data: bytes) -> dict[str, object]:
     """A pickled dict of plain values and arrays of integers. Raises ValueError for anything else."""
     try:
         record = _Unpickler(io.BytesIO(data), encoding="latin1").load()
