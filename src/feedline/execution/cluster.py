@@ -69,9 +69,8 @@ class _Actor:
         made = [Outcome(error=self._failure)] * len(jobs) if self._failure else self._worker.run(jobs)
         rows, nbytes = [], 0
         for value, error, report in made:
-            body, arrays = pack_outcome(
-                lambda row: dumps(row, buffers.SMALL), Outcome(value, _explained(error), report)
-            )
+            outcome = Outcome(value, _explained(error), report)
+            body, arrays = pack_outcome(lambda row: dumps(row, buffers.SMALL), outcome)
             # User code may refill its arrays for the next job of this task.
             rows.append(Pickled(body, [array.copy() for array in arrays] if len(jobs) > 1 else arrays))
             nbytes = nbytes or size_of(value)

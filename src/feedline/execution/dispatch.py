@@ -13,8 +13,6 @@ from feedline.execution.executor import UNSENDABLE, J, Outcome, V, WorkerDiedErr
 from feedline.execution.prefetch import N, Prefetcher
 
 _MISSES = 3  # After this many results in a row that could not be sent back, a stage stays in this process.
-
-
 # The stages of a pipeline take and give different types, so only `Dispatcher.run` can name them.
 _Ticket = list[Outcome[Any, float]]  # It is empty until the outcome of its job has come.
 
@@ -40,9 +38,8 @@ class Dispatcher:
     def _outcome(self, ticket: _Ticket) -> Outcome[Any, float]:
         while not ticket:  # Outcomes come in the order of all stages' jobs. Those of others wait in their tickets.
             _, _, owner, outcome = self._prefetcher.get()
-            if isinstance(
-                outcome.error, WorkerDiedError
-            ):  # That worker's other jobs are lost, but may be wanted first.
+            # A dead worker's other jobs are lost too, but another stage may want them first.
+            if isinstance(outcome.error, WorkerDiedError):
                 self._prefetcher.stop()
             owner.append(outcome)
         return ticket[0]
@@ -54,16 +51,13 @@ class Dispatcher:
         """
         number = next((n for n, known in enumerate(self._works) if known is work), None)
         if number is not None:
-            yield from self._run_on_workers(number, work, jobs)
+            yield from self._run_on_workers(number, jobs)
         yield from run_inline(work, jobs)
 
-    def _run_on_workers(
-        self, number: int, work: Callable[[J], V], jobs: Iterator[tuple[J, N]]
-    ) -> Iterator[tuple[V, N]]:
+    def _run_on_workers(self, number: int, jobs: Iterator[tuple[J, N]]) -> Iterator[tuple[Any, N]]:
         """If results keep failing to come back, this returns early and leaves the other jobs in `jobs`."""
         waiting: deque[tuple[_Ticket, J, N]] = deque()  # A job's ticket, the job and its note.
-        failure = None
-        misses = 0
+        failure, misses = None, 0
         while True:
             room = self._ahead - len(waiting) if misses < _MISSES else 0
             try:
@@ -76,12 +70,11 @@ class Dispatcher:
             if not waiting:
                 break
             ticket, job, note = waiting.popleft()
-            value: Any
             value, fault, report = timing.stage(None, self._outcome, ticket)
             misses = misses + 1 if report is UNSENDABLE else 0
             if fault is not None and not misses:
                 raise fault
-            timing.spent_elsewhere(timing.name_of(work), report if isinstance(report, float) else 0)
-            yield work(job) if misses else value, note
+            timing.spent_elsewhere(timing.name_of(self._works[number]), report if isinstance(report, float) else 0)
+            yield self._works[number](job) if misses else value, note
         if failure is not None:
             raise failure

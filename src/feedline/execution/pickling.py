@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from feedline.core.errors import locate
 from feedline.core.torch_private import wraps_no_memory
@@ -39,38 +40,36 @@ class Pickled(NamedTuple):
     arrays: list[NDArray[np.uint8]]  # The buffers that were left out of it, as views. `pickle.loads` needs them.
 
 
-def _from_bytes(data: bytes | bytearray | NDArray[np.uint8], code: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _from_bytes(data: bytes | bytearray | NDArray[np.uint8], code: str, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, code).reshape(shape))
 
 
-def _restore(
-    dense: torch.Tensor, dtype: torch.dtype, axes: list[int], kind: type[torch.Tensor], state: dict[str, object]
-) -> torch.Tensor:
+def _restore(dense: Tensor, dtype: torch.dtype, axes: list[int], kind: type, state: dict[str, object]) -> Tensor:
     tensor = dense.view(dtype).permute(axes)
-    tensor = tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+    tensor = tensor if kind is Tensor else tensor.as_subclass(kind)
     vars(tensor).update(state)
     return tensor
 
 
 def _pickles_itself(kind: type) -> bool:
     """Whether a subclass of tensors has a way of its own, as `Parameter` has."""
-    return any(getattr(kind, name, None) is not getattr(torch.Tensor, name, None) for name in _PICKLING_HOOKS)
+    return any(getattr(kind, name, None) is not getattr(Tensor, name, None) for name in _PICKLING_HOOKS)
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> _Reduced | NotImplementedType:
+def _reduce_tensor(tensor: Tensor) -> _Reduced | NotImplementedType:
     """Describe a tensor by a NumPy buffer, which the pickler hands over instead of copying it."""
     kind = type(tensor)
-    if kind is not torch.Tensor and (wraps_no_memory(tensor) or _pickles_itself(kind)):
+    if kind is not Tensor and (wraps_no_memory(tensor) or _pickles_itself(kind)):
         return NotImplemented
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad or tensor.is_quantized:
         return NotImplemented
     if tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.numel() == 0:
         return NotImplemented
-    if kind is torch.Tensor and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous() and not vars(tensor):
+    if kind is Tensor and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous() and not vars(tensor):
         array = tensor.numpy()
         return _from_bytes, (pickle.PickleBuffer(array.data), array.dtype.str, array.shape)
     order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])  # Keeps channels last, if they are.
-    dense = tensor.as_subclass(torch.Tensor).permute(order).contiguous()
+    dense = tensor.as_subclass(Tensor).permute(order).contiguous()
     if dense.dtype not in _NUMPY_TYPES:
         dense = dense.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dense.dtype.itemsize])
     axes = [order.index(axis) for axis in range(tensor.ndim)]
@@ -79,14 +78,14 @@ def _reduce_tensor(tensor: torch.Tensor) -> _Reduced | NotImplementedType:
 
 class _ByName(pickle.Pickler):
     def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
-        return _reduce_tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
+        return _reduce_tensor(value) if isinstance(value, Tensor) else NotImplemented
 
 
 class _ByValue(cloudpickle.Pickler):
     """For lambdas, and for classes that cannot be imported."""
 
     def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
-        return _reduce_tensor(value) if isinstance(value, torch.Tensor) else super().reducer_override(value)
+        return _reduce_tensor(value) if isinstance(value, Tensor) else super().reducer_override(value)
 
 
 @functools.cache
@@ -105,7 +104,7 @@ class _ForNewProcess(_ByValue):
     dispatch_table: ClassVar[ChainMap[type, Any]] = ChainMap({}, cloudpickle.Pickler.dispatch_table)
 
     def reducer_override(self, value: object) -> _Reduced | NotImplementedType:
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.is_shared():
+        if isinstance(value, Tensor) and value.layout == torch.strided and value.is_shared():
             return NotImplemented
         named = value if isinstance(value, type | FunctionType) else None
         if named is not None and named.__module__ == "__main__" and named.__qualname__ in _defined_on_import():
@@ -184,9 +183,8 @@ class PackedError:
             parts = cloudpickle.dumps((error.args, vars(error)))
             whole = pickle.dumps(error)
         # A spawned worker has imported the main script under another name.
-        lineage = [
-            (kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__) for kind in type(error).__mro__
-        ]
+        kinds = type(error).__mro__
+        lineage = [(kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__) for kind in kinds]
         trace = "".join(traceback.format_exception(error))
         self._fields = whole, parts, lineage, str(error), getattr(error, "__notes__", []), trace
 

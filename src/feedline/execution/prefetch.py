@@ -71,9 +71,7 @@ class Prefetcher(Generic[J, V, R, N]):
         self._queues: defaultdict[int, _Queue[J, V, R]] = defaultdict(_Queue)
         self._stopped = False
         self._group = 1  # The jobs in a task.
-        self._window = (
-            min(ahead, executor.num_workers) if flexible else ahead
-        )  # It grows once we know the size of a batch.
+        self._window = min(ahead, executor.num_workers) if flexible else ahead  # Until `_adapt` has seen a batch.
 
     @property
     def room(self) -> int:

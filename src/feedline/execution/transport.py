@@ -67,9 +67,7 @@ class Sender(BufferPool):
         self._lent: dict[int, NDArray[np.uint8]] = {}  # By token. Holding an array keeps its slot out of the pool.
         self._retired: set[int] = set()  # The addresses of the slots to drop as soon as they are free.
         self._packed: list[tuple[bytes, list[_Place]]] = []  # The values of the next message.
-        self._holders: dict[
-            int, NDArray[np.uint8]
-        ] = {}  # An array on each slot that those values are in, by its address.
+        self._holders: dict[int, NDArray[np.uint8]] = {}  # An array on each slot that they are in, by its address.
         self._parcel = np.empty(0, np.uint8)  # The slot into which their other arrays are being copied.
         self._filled = 0
 

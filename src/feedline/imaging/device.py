@@ -58,9 +58,8 @@ class UnnormalizedBatch(ArrayBatch):
         return UnnormalizedBatch(self.data[start:stop], self.normalization)
 
     def merge(self, parts: Sequence[Self], places: Sequence[Indices]) -> Batch | None:
-        merged = (
-            super().merge(parts, places) if all(part.normalization == self.normalization for part in parts) else None
-        )
+        alike = all(part.normalization == self.normalization for part in parts)
+        merged = super().merge(parts, places) if alike else None
         return UnnormalizedBatch(merged.data, self.normalization) if isinstance(merged, ArrayBatch) else None
 
 

@@ -37,7 +37,7 @@ class Paths(Protocol):
 
     def __getitem__(self, index: int, /) -> str | os.PathLike[str]: ...
 
-    def identity(self) -> list[object]: ...
+    def identity(self) -> list[bytes]: ...
 
 
 def load_image(path: str, mode: str, exif: bool) -> Image.Image:
@@ -96,7 +96,7 @@ class ImageFiles(Images):
         return len(self.paths)
 
     def identity(self) -> list[object]:
-        return self.paths.identity()
+        return [*self.paths.identity()]
 
     def _name(self, index: int) -> str:
         return f"in the image {self.paths[index]}"
@@ -131,7 +131,7 @@ class LoadedFiles:
         return len(self.paths)
 
     def identity(self) -> list[object]:
-        return self.paths.identity()
+        return [*self.paths.identity()]
 
     def traits(self) -> Traits:
         steps = self.chain.transforms

@@ -84,17 +84,13 @@ class Transformed(ABC):
         erases = any(step.op == ops.ERASE for step in self.program.steps)  # It writes values that are not bytes.
         return self.destination is not None and self.program.kind == "floats" and not erases
 
-    def _way_to_device(self) -> str:
-        if self._device_take():
-            return "rendered on"
-        return "sent as bytes to" if self._normalizes_on_device else "sent as they are to"
-
     def _notes(self) -> list[str]:
         notes = [f"images, fused: {', '.join(filter(None, [self.origin, self.fused]))}"]
         if self.rest:
             notes.append(f"image by image: {names(self.rest)}")
         elif self.destination is not None:
-            notes.append(f"images are {self._way_to_device()} {self.destination.device}")
+            sent = "sent as bytes to" if self._normalizes_on_device else "sent as they are to"
+            notes.append(f"images are {'rendered on' if self._device_take() else sent} {self.destination.device}")
         return notes
 
     def traits(self) -> Traits:
@@ -116,9 +112,8 @@ class Transformed(ABC):
             if (there := self._device_take()) is not None:
                 return there(indices, key)
             if self._normalizes_on_device and program.size:
-                return device.UnnormalizedBatch(
-                    self._rendered(device.as_bytes(program), indices, key).out, program.normalization
-                )
+                pixels = self._rendered(device.as_bytes(program), indices, key).out
+                return device.UnnormalizedBatch(pixels, program.normalization)
         return self._rendered(program, indices, key).finish()
 
     def _namer(self, indices: Indices) -> Callable[[int], str]:

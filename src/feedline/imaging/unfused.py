@@ -139,12 +139,10 @@ def _pad_image(image: Image.Image, step: Operation, box: Box) -> Image.Image:
 def _resize_tensor(image: torch.Tensor, size: tuple[int, ...], mode: str, antialias: bool) -> torch.Tensor:
     smooth = mode in ("bilinear", "bicubic")
     planes = image.reshape(-1, *image.shape[-3:]) if image.ndim > 2 else image[None, None]
-    direct = image.dtype in (torch.float32, torch.float64) or (
-        image.dtype is torch.uint8 and image.is_cpu and mode != "bicubic"
-    )
-    result = functional.interpolate(
-        planes if direct else planes.float(), size, mode=mode, antialias=antialias and smooth
-    )
+    as_bytes = image.dtype is torch.uint8 and image.is_cpu and mode != "bicubic"
+    direct = as_bytes or image.dtype in (torch.float32, torch.float64)
+    source = planes if direct else planes.float()
+    result = functional.interpolate(source, size, mode=mode, antialias=antialias and smooth)
     if not direct and not image.is_floating_point():
         result = result.round().clamp(0, 255) if image.dtype is torch.uint8 else result.round()
     return result.to(image.dtype).reshape(*image.shape[:-2], *size)
@@ -176,11 +174,8 @@ def _turn_hue(image: torch.Tensor, amount: float) -> torch.Tensor:
     red, green, blue = image.split(1, -3)
     value = image.amax(-3, keepdim=True)
     spread = value - image.amin(-3, keepdim=True)
-    rise = torch.where(
-        value == red,
-        green - blue,
-        torch.where(value == green, blue - red + 2 * spread, red - green + 4 * spread),
-    )
+    unless_red = torch.where(value == green, blue - red + 2 * spread, red - green + 4 * spread)
+    rise = torch.where(value == red, green - blue, unless_red)
     sixths = rise / torch.where(spread > 0, spread, 1) + 6 * amount
     angle = (sixths + image.new_tensor([5, 3, 1])[:, None, None]) % 6
     return value - spread * torch.minimum(angle, 4 - angle).clamp(0, 1)

@@ -49,7 +49,7 @@ class PairPaths:
         path, _ = self._samples[index]
         return path
 
-    def identity(self) -> list[object]:
+    def identity(self) -> list[bytes]:
         return _pack_paths(self._samples, self._root).identity()
 
 
