@@ -8,7 +8,7 @@ import accelerate
 import pytest
 from helpers import run_ranks
 
-from feedline.data import DataLoader, StatefulDataLoader
+from feedline.data import DataLoader, IterableDataset, StatefulDataLoader
 from feedline.integrations.accelerate import prepare, skip_first_batches
 
 HERE = Path(__file__).parent
@@ -95,3 +95,24 @@ def test_a_loader_is_not_divided_twice(accelerator):
     assert prepare(accelerator, loader := prepare(accelerator, DataLoader(range(4)))) is loader
     with pytest.raises(ValueError, match="divided this loader already"):
         prepare(accelerator, accelerator.prepare(DataLoader(range(4))))
+
+
+class WithoutLength(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_the_last_batch_is_known_without_a_length(accelerator, size):
+    loader = prepare(accelerator, DataLoader(WithoutLength(size)))
+    assert [(int(batch), loader.end_of_dataloader) for batch in loader] == [(n, n == size - 1) for n in range(size)]
+
+
+def test_a_batch_that_was_only_read_ahead_comes_after_a_resume(accelerator):
+    loader, resumed = (prepare(accelerator, DataLoader(WithoutLength(4))) for _ in range(2))
+    states = [loader.state_dict() for _ in loader]
+    resumed.load_state_dict(states[1])
+    assert list(map(int, resumed)) == [2, 3]
