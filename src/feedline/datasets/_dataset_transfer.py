@@ -99,9 +99,8 @@ class DatasetTransfers(DatasetBase):
         >>> Dataset.from_pandas(dataset.to_pandas()).shape
         (4, 2)
         """
-        return cls(
-            constructors.from_frame(df, features or (info or DatasetInfo()).features, preserve_index), info, split
-        )
+        table = constructors.from_frame(df, features or (info or DatasetInfo()).features, preserve_index)
+        return cls(table, info, split)
 
     @classmethod
     def from_generator(
@@ -121,9 +120,8 @@ class DatasetTransfers(DatasetBase):
         3
         """
         caching = Caching(cache_dir=cache_dir, in_memory=keep_in_memory)
-        return cls(
-            constructors.from_generator(generator, gen_kwargs or {}, features, fingerprint, **caching), split=split
-        )
+        table = constructors.from_generator(generator, gen_kwargs or {}, features, fingerprint, **caching)
+        return cls(table, split=split)
 
     @classmethod
     def from_csv(cls, path_or_paths: Path | Sequence[Path], *args: Any, **options: Any) -> Self:

@@ -147,12 +147,8 @@ class Dataset(DatasetTransfers):
         self, function: Callable[..., object], input_columns: Names | None, batch_size: int | None, **how: Any
     ) -> Call:
         columns = None if input_columns is None else self._table.check(input_columns)
-        return Call(
-            function,
-            input_columns=columns,
-            batch_size=batch_size if batch_size and batch_size > 0 else max(len(self), 1),
-            **how,
-        )
+        size = batch_size if batch_size and batch_size > 0 else max(len(self), 1)
+        return Call(function, input_columns=columns, batch_size=size, **how)
 
     def map(
         self,
@@ -422,14 +418,8 @@ class DatasetDict(Splits[Dataset]):
 
         >>> splits.save_to_disk("saved")
         """
-        disk.save(
-            {str(split): dataset.as_saved() for split, dataset in self.items()},
-            dataset_dict_path,
-            max_shard_size,
-            num_shards,
-            num_proc,
-            storage_options,
-        )
+        saved = {str(split): dataset.as_saved() for split, dataset in self.items()}
+        disk.save(saved, dataset_dict_path, max_shard_size, num_shards, num_proc, storage_options)
 
     def push_to_hub(
         self, repo_id: str, config_name: str = "default", set_default: bool | None = None, **options: Any

@@ -97,7 +97,7 @@ def common_features(all_features: Sequence[Features]) -> Features:
 
 
 def conformed(table: Table, features: Features) -> Table:
-    """A column that the table lacks is null."""
+    """The table under these features. A column that it lacks is filled with nulls."""
     missing = Features({name: from_type(pa.null()) for name in features if name not in table.views})
     return cast_table(
         table.updated(Table.in_memory(pa.table({name: pa.nulls(len(table)) for name in missing}), missing)), features

@@ -189,7 +189,7 @@ def materialise(
     root = cache.cache_folder(cache_dir)
     entry = None if key is None else root / digest([_FORMAT, key])
     if entry is not None and reuse:
-        with contextlib.suppress(OSError, ValueError):  # Not there, or damaged.
+        with contextlib.suppress(OSError, ValueError):  # The entry is not there, or is damaged.
             return _open(entry)
     with contextlib.nullcontext() if entry is None else cache.locked(entry):
         if entry is not None and reuse:

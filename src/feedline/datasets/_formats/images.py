@@ -69,7 +69,7 @@ def _planes(image: Pillow.Image) -> np.ndarray:
 
 
 def _channels(data: bytes) -> int | None:
-    """At most how many the kernels would give, if they give what the file holds."""
+    """The most channels that the kernels would give for this file. None if they would change what it holds."""
     if data.startswith(b"\xff\xd8"):
         return 3
     return _PLAIN_PNGS.get(data[24:26]) if data.startswith(b"\x89PNG") else None
@@ -160,7 +160,7 @@ class TableImages(Images):
 
     @functools.cached_property
     def _paths(self) -> PathList | None:
-        """If every image is a file of its own."""
+        """The paths, if every image is a file of its own, since the kernels can then read the files themselves."""
         chunks = self.view.store.chunks[0]
         if any(chunk.null_count or chunk.field("bytes").null_count < len(chunk) for chunk in chunks):
             return None

@@ -202,7 +202,7 @@ class TableSource:
         return traits
 
     def identity(self) -> list[object]:
-        """By content, so that the same data is recognised on another machine."""
+        """A few of the rows stand for the table, so that the same data is recognised on another machine."""
         rows = np.linspace(0, len(self.table) - 1, min(len(self.table), _PROBES), dtype=np.int64)
         plain = [name for name, feature in self.table.features.items() if not is_media(feature)]
         return [len(self.table), list(self.table.views), repr(self.table.only(plain).arrow(rows).to_pydict())]

@@ -62,7 +62,10 @@ class Card:
         return chosen, configs[chosen]
 
     def features(self, name: str) -> Features | None:
-        """Those declared for a configuration. None if one is of a kind that we lack: the files' types then hold."""
+        """The features that are declared for a configuration.
+
+        It is None if one is of a kind that we lack, and the types in the files then hold.
+        """
         try:
             parsed = _parse(self.entries("dataset_info")[name]["features"])
             return Features(parsed) if isinstance(parsed, Mapping) else None

@@ -35,7 +35,7 @@ _SHARED_OPTIONS = ("device",)  # Format options that `datasets` understands as t
 
 
 class Saved(NamedTuple):
-    """All that a dataset is."""
+    """The four parts of a dataset, which are all that is needed to make it again."""
 
     table: Table
     format: Format
@@ -44,7 +44,7 @@ class Saved(NamedTuple):
 
 
 def stored_bytes(table: Table) -> int:
-    """With the files that its cells point to."""
+    """About how large the table is when saved, which includes the files that its cells point to."""
     media = [(view, table.features[name]) for name, view in table.views.items() if is_media(table.features[name])]
     sample = range(min(len(table), 1000))
     paths = (path for view, feature in media for chunk in view.take(sample) for path in linked_files(chunk, feature))
@@ -114,7 +114,7 @@ def _write(saved: Saved, folder: Place, shards: int, threads: int) -> None:
 
 
 def _files(folder: Committed[P], prefix: str = "") -> Iterator[str]:
-    """Those of a dataset that is saved there. The ones that declare it come first."""
+    """The files of a dataset that is saved in the folder. The ones that declare it come first."""
     for marker, key in (("dataset_dict.json", "splits"), ("state.json", "_data_files")):
         if folder.exists(prefix + marker):
             yield prefix + marker
@@ -133,7 +133,7 @@ def save(
     num_proc: int | None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Files of the user's that are in the folder stay."""
+    """Save a dataset or its splits. Any other files in the folder are left alone."""
     splits = {"": content} if isinstance(content, Saved) else content
     if bad := [name for name in splits if content is splits and not re.fullmatch(r"\w[\w.-]*", name)]:
         raise ValueError(f"{bad[0]!r} cannot name a split's folder. Use letters, digits, `_`, `.` and `-`.")

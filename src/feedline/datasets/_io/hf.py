@@ -28,7 +28,7 @@ _DESCRIPTIVE = ("description", "citation", "homepage", "license", "builder_name"
 
 
 class _TheirTable:
-    """It pickles as theirs does, which is by path if it is on disk."""
+    """A `Holder` for a table of `datasets`. It pickles as that does, which is by path if it is on disk."""
 
     def __init__(self, theirs: datasets.table.Table) -> None:
         self._theirs = theirs

@@ -45,7 +45,7 @@ class MediaFolder:
         return [file for file in files if file.extension in EXTENSIONS[self.builder]]
 
     def classes(self, splits: Mapping[str, Sequence[DataFile]]) -> ClassLabel | None:
-        """Over all the splits, so that a class has one number even if some split lacks it."""
+        """The classes of all the splits together, so that a class has one number even if some split lacks it."""
         folders = {os.path.dirname(str(file)) for files in splits.values() for file in self.media(files)}
         names = {os.path.basename(folder) for folder in folders}
         # Folders that only tell the splits apart are not classes.

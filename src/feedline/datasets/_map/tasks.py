@@ -118,7 +118,7 @@ def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> It
 
 
 def _task_rows(source: TableSource, call: Call, settings: Settings) -> int:
-    """It does not depend on the number of workers, since seeds go by task."""
+    """How many rows a task has. That must not depend on the number of workers, since each task has its own seed."""
     rows = min(_MEDIA_ROWS if source.has_media else _TASK_ROWS, max(BLOCK_BYTES // max(source.table.row_bytes, 1), 1))
     rows = settings.writer_batch_size or min(rows, max(len(source) // 64, 32))
     return max(rows // call.batch_size, 1) * call.batch_size if call.batched else rows

@@ -91,7 +91,7 @@ def split_sizes(length: int, train: float | None, test: float | None) -> tuple[i
 
 
 def _apportion(counts: Indices, total: int, rng: np.random.Generator) -> Indices:
-    """By largest remainder, with ties drawn by lot."""
+    """Divide `total` in proportion to `counts`. The largest remainders round up, and ties are drawn by lot."""
     exact = total * counts / counts.sum()
     seats, remainders = np.floor(exact).astype(np.int64), exact - np.floor(exact)
     for remainder in np.unique(remainders)[::-1]:

@@ -164,7 +164,7 @@ class ColumnData:
         return sum(chunk.nbytes for chunk in chunks) // max(sum(map(len, chunks)), 1) + 1
 
     def take(self, rows: Rows) -> list[pa.Array]:
-        """At least one array."""
+        """These rows, in one array or several. Even for no rows there is an array, so that the type is known."""
         if len(rows) == 0:
             return [pa.nulls(0, self.data.type)]
         if not isinstance(rows, range):
@@ -236,7 +236,7 @@ class Table:
         return self.length
 
     def check(self, names: str | Iterable[str]) -> list[str]:
-        """`names`, one or several, as a list."""
+        """One name or several, as a list. It raises if one is not a column."""
         return checked(names, self.views)
 
     def only(self, names: Sequence[str]) -> Table:
@@ -268,7 +268,7 @@ class Table:
         return (range(start, min(start + size, self.length)) for start in range(0, self.length, size))
 
     def fingerprint(self) -> str:
-        """Changes whenever the data may have."""
+        """A digest that changes whenever the data may have changed."""
         indexes = {id(view.index): view.index for view in self.views.values()}
         hashed = {key: repr(index) if isinstance(index, range) else digest(index) for key, index in indexes.items()}
         parts = {name: [(held.fingerprint, path) for held, path in v.store.parts] for name, v in self.views.items()}
