@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+from helpers import run_script
 
 from feedline.datasets import ClassLabel, Dataset, Features, List, Value
 
@@ -17,6 +18,9 @@ def test_the_features_of_datasets_become_ours(hf):
     assert Features(theirs) == {"y": ClassLabel(names=["a"]), "x": List(Value("int8"))}
 
 
-def test_a_jax_array_keeps_its_type():
-    jnp = pytest.importorskip("jax.numpy")
-    assert Dataset.from_dict({"x": jnp.ones((2, 3), "int16")}).features["x"] == List(Value("int16"))
+def test_a_jax_array_keeps_its_type(tmp_path):
+    code = """
+        import jax.numpy as jnp, feedline
+        print(feedline.datasets.Dataset.from_dict({"x": jnp.ones((2, 3), "int16")}).features["x"])
+    """  # JAX starts threads, and so stays out of this process, which later tests fork.
+    assert run_script(tmp_path, code) == "List(Value('int16'))\n"

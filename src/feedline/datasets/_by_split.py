@@ -32,11 +32,11 @@ def each(verb: Callable[Concatenate[Never, P], object]) -> Callable[Concatenate[
     return method
 
 
-def each_in_place(verb: Callable[Concatenate[D, P], None]) -> Callable[Concatenate[Splits[D], P], None]:
+def each_in_place(verb: Callable[Concatenate[D, P], None]) -> Callable[Concatenate[Mapping[str, D], P], None]:
     """As `each`, for a verb that changes its dataset."""
 
     @functools.wraps(verb)
-    def method(self: Splits[D], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def method(self: Mapping[str, D], /, *args: P.args, **kwargs: P.kwargs) -> None:
         for dataset in self.values():
             getattr(dataset, verb.__name__)(*args, **kwargs)
 
