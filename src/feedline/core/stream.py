@@ -106,7 +106,6 @@ class Context:
     run: Runner = run_inline
     seeds: bool = True  # Whether the global generators are seeded around user code. Threads cannot have that.
     reads_away: bool = False  # Whether `run` is to read the blocks too, as on a cluster.
-    alone: bool = False  # Whether no worker will share this pass, and none will resume it.
     shares: bool = True  # Whether the branches of a fork read their input together. After a resume they cannot.
     totals: list[int] = field(default_factory=list)  # The rows of all ranks, once a stride has met its end.
     pinned: int | None = None  # Shuffles and mixes are to ignore the epoch, and this many of the outer laps.

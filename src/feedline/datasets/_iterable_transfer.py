@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from feedline import datasets
 from feedline.datasets._build.writer import Build, materialise
 from feedline.datasets._formats.encoding import Block
 from feedline.datasets._formats.formatting import to_pandas
+from feedline.datasets._io.export import Target
 from feedline.datasets._stream.chunk import TableChunk
+from feedline.datasets._types import Cells, Columnar, Example, Path
 from feedline.datasets.features import Features
 from feedline.datasets.info import DatasetInfo
 
 if TYPE_CHECKING:
     import pandas as pd
     import ray.data
+    from huggingface_hub import CommitInfo
 
     from feedline.datasets import Dataset, IterableDataset
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Target = str | os.PathLike[str] | IO[bytes] | IO[str]
-Columns = dict[str, list[Any]]
 _BLOCK_ROWS = 1000
 
 
 def _reads(builder: str) -> staticmethod[..., IterableDataset]:
     def read(
-        path_or_paths: Paths, split: str | None = None, features: Features | None = None, **options: Any
+        path_or_paths: Path | Sequence[Path], split: str | None = None, features: Features | None = None, **options: Any
     ) -> IterableDataset:
         name = str(split or "train")
         return datasets.load_dataset(
@@ -52,7 +51,7 @@ class Transfers:
     from_parquet, from_file = _reads("parquet"), _reads("arrow")
 
     @staticmethod
-    def from_dict(mapping: Mapping[str, Any], *args: Any, num_shards: int = 1, **kwargs: Any) -> IterableDataset:
+    def from_dict(mapping: Mapping[str, Cells], *args: Any, num_shards: int = 1, **kwargs: Any) -> IterableDataset:
         """A stream of these columns, in `num_shards` shards. The other arguments are those of `Dataset.from_dict`."""
         return datasets.Dataset.from_dict(mapping, *args, **kwargs).to_iterable_dataset(num_shards)
 
@@ -79,25 +78,23 @@ class Transfers:
         return datasets.Dataset(table, self.info, self.split)
 
     @overload
-    def to_dict(self, batch_size: int | None = None, batched: Literal[False] = False) -> Columns: ...
+    def to_dict(self, batch_size: int | None = None, batched: Literal[False] = False) -> Columnar: ...
     @overload
-    def to_dict(self, batch_size: int | None = None, *, batched: Literal[True]) -> Iterator[Columns]: ...
-    @overload
-    def to_dict(self, batch_size: int | None, batched: bool) -> Columns | Iterator[Columns]: ...
-    def to_dict(self, batch_size: int | None = None, batched: bool = False) -> Columns | Iterator[Columns]:
+    def to_dict(self, batch_size: int | None = None, batched: bool = ...) -> Iterator[Columnar]: ...
+    def to_dict(self, batch_size: int | None = None, batched: bool = False) -> Columnar | Iterator[Columnar]:
         """All the rows as a dict of columns or, if `batched`, an iterator of such dicts with `batch_size` rows each."""
         if batched:
             return (block.table.to_pydict() for block in self._blocks(batch_size))
         return self.to_dataset().to_dict()
 
-    def to_list(self) -> list[dict[str, Any]]:
+    def to_list(self) -> list[Example]:
         """All the rows as a list of dicts."""
         return self.to_dataset().to_list()
 
     @overload
     def to_pandas(self, batch_size: int | None = None, batched: Literal[False] = False) -> pd.DataFrame: ...
     @overload
-    def to_pandas(self, batch_size: int | None = ..., batched: bool = ...) -> pd.DataFrame | Iterator[pd.DataFrame]: ...
+    def to_pandas(self, batch_size: int | None = None, batched: bool = ...) -> Iterator[pd.DataFrame]: ...
     def to_pandas(self, batch_size: int | None = None, batched: bool = False) -> pd.DataFrame | Iterator[pd.DataFrame]:
         """All the rows as a DataFrame or, if `batched`, an iterator of DataFrames with `batch_size` rows each."""
         if batched:
@@ -120,6 +117,6 @@ class Transfers:
         """All the rows as a `ray.data.Dataset`."""
         return self.to_dataset().to_ray()
 
-    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:
+    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> CommitInfo:
         """Upload all the rows as `Dataset.push_to_hub` does."""
         return self.to_dataset().push_to_hub(repo_id, *args, **options)

@@ -23,7 +23,8 @@ from feedline.datasets._stream.generator_shards import GeneratorShards
 from feedline.datasets._stream.layouts import Layouts
 from feedline.datasets._stream.packing import Pack
 from feedline.datasets._stream.steps import Filter, Map
-from feedline.datasets.features import Features
+from feedline.datasets._types import Transform
+from feedline.datasets.features import Feature, Features
 from feedline.datasets.info import DatasetInfo
 from feedline.streams.applying import Apply, Function, V
 from feedline.streams.plan import Plan, Shuffling
@@ -270,7 +271,7 @@ class IterableDataset(StreamBase):
         """Convert the columns to these features, as the rows are read."""
         return self._change("cast", Cast(Features(features)))
 
-    def cast_column(self, column: str, feature: Any) -> Self:
+    def cast_column(self, column: str, feature: Feature) -> Self:
         """Convert one column to this feature, as the rows are read.
 
         >>> stream = stream.cast_column("audio", Audio(sampling_rate=16_000))
@@ -293,6 +294,8 @@ class IterableDataset(StreamBase):
         dataset._format = Format.checked(type, columns, output_all_columns, format_kwargs)
         return dataset
 
-    def with_transform(self, transform: Any, columns: Names | None = None, output_all_columns: bool = False) -> Self:
+    def with_transform(
+        self, transform: Transform | None, columns: Names | None = None, output_all_columns: bool = False
+    ) -> Self:
         """The stream with `transform` applied to its rows as they are given out. See `Dataset.with_transform`."""
         return self.with_format("custom", columns, output_all_columns, transform=transform)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline.datasets._by_split import BySplit, Splits, each
 from feedline.datasets.dataset import DatasetDict
 from feedline.datasets.iterable import IterableDataset
+
+if TYPE_CHECKING:
+    from huggingface_hub import CommitInfo
 
 
 class IterableDatasetDict(Splits[IterableDataset]):
@@ -23,7 +26,7 @@ class IterableDatasetDict(Splits[IterableDataset]):
     rename_column, rename_columns = each(IterableDataset.rename_column), each(IterableDataset.rename_columns)
     column_names, num_columns = BySplit[list[str] | None](), BySplit[int | None]()
 
-    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> Any:
+    def push_to_hub(self, repo_id: str, *args: Any, **options: Any) -> CommitInfo:
         """As `DatasetDict.push_to_hub`, by way of temporary files."""
         splits = DatasetDict({split: stream.to_dataset() for split, stream in self.items()})
         return splits.push_to_hub(repo_id, *args, **options)

@@ -106,6 +106,6 @@ class Cutter:
                     for n, end in enumerate([*range(size, count, size), count], 1)
                 ]
                 if done + count == len(whole):
-                    marks[-1] = BatchMark(after, rows + count, marks[-1].nominal)
+                    marks[-1].position = after
                 yield BatchJob(whole.cut(done, done + count), size, self.key, rows), marks
-                done, (_, rows, nominal) = done + count, marks[-1]
+                done, rows, nominal = done + count, rows + count, marks[-1].nominal

@@ -251,7 +251,7 @@ class PipeFeed(Feed):
             found = {"firsts": dict(user.firsts or {}), "forks": forks, "generators": user.lent()}
             return {"cursor": [mark.position, mark.rows], "epoch": epoch, **found}
 
-        position, rows, _ = start = BatchMark(*saved.get("cursor", ()))
+        start = BatchMark(*saved.get("cursor", ()))
         # A pass whose draws were made batch by batch ends as it began, whatever the workers are now.
         on_demand = replays and (settings.num_workers == 0 or _WHOLE_PASS in (lent or ()))
         if on_demand:
@@ -259,13 +259,13 @@ class PipeFeed(Feed):
         elif replays:
             batches = _replayed(by_chunks(plan, context), done)
         else:
-            batches = _positioned(piecewise(plan), context, [None, done] if starts_over else position)
+            batches = _positioned(piecewise(plan), context, [None, done] if starts_over else start.position)
         return (_BatchesOnDemand if on_demand else PlannedBatches)(
             self,
             settings,
             workers,
-            start=Position(done, rows, start),
-            marked=_with_marks(batches, rows, settings.batch_size or 1, workers.tally.stages),
+            start=Position(done, start.rows, start),
+            marked=_with_marks(batches, start.rows, settings.batch_size or 1, workers.tally.stages),
             save_mark=save_mark,
             endless=plan.endless,
             rank_sync=rank_sync_of(plan) or (self.resources.rank_sync if settings.stop_together else None),

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -31,7 +31,8 @@ _COUNTED_ROWS = 10_000  # What a rank has left is counted up to this, or up to a
 log = logging.getLogger("feedline")
 
 
-class BatchMark(NamedTuple):
+@dataclass(slots=True)
+class BatchMark:
     """Where a pass is after a batch. A state holds it as a list."""
 
     position: Cursor = None  # In the plan, as a `Reader` gives it.
@@ -48,7 +49,7 @@ class _PlanWorker:
         self.setup.start(worker, workers)
         self.setup.call_init_fn(worker)
 
-    def run(self, jobs: Sequence[tuple[int, Any]]) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[tuple[int, Any]]) -> Iterator[Outcome[object, float]]:
         for number, job in jobs:
             try:
                 began = perf_counter()

@@ -111,7 +111,7 @@ class _StreamOrder:
     def save(self, mark: BatchMark) -> State:
         held = self.held if mark is self.first_mark else self.share is not None and self.share.holds_back(mark.nominal)
         state = {"start": self.start.to_json(), "has_own_keys": self.has_own_keys}
-        return state | {"world": self.world, "held": held, "cursor": list(mark)}
+        return state | {"world": self.world, "held": held, "cursor": [mark.position, mark.rows, mark.nominal]}
 
 
 def _finished(
@@ -263,7 +263,7 @@ class StreamFeed(Feed[IterableDataset]):
         context = self._context(settings, order.start, runner, worker_seed)
         size, share = settings.batch_size or 1, Share.of(plan, context, rank) if world > 1 else None
         order.share = share if share and size > 1 and share.least and not settings.drop_last else None
-        position, rows, nominal = order.first_mark
+        position, rows, nominal = order.first_mark.position, order.first_mark.rows, order.first_mark.nominal
         order.held = order.held and share is not None and share.holds_back(nominal)
         is_from_stream = order.has_own_keys and run.saved is None
         if share and plan.elastic and not is_from_stream and (due := min(nominal, share.own - order.held)) != rows:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from feedline.datasets.features import Feature, Features, List, Objects, decodin
 from feedline.storage.types import one_array
 
 _OBJECTS = Objects()
-Cells: TypeAlias = list[object] | pa.ChunkedArray
+ColumnData: TypeAlias = list[object] | pa.ChunkedArray
 
 
 class _Gap(enum.Enum):
@@ -35,12 +35,12 @@ class _Gap(enum.Enum):
 ABSENT = _Gap.ABSENT  # In a column of objects, the cell of a row that has no such key. In a batch it becomes None.
 
 
-class _CellsView:
+class _ColumnView:
     """What `TableSource` needs of a column."""
 
     __slots__ = ("data",)
 
-    def __init__(self, data: Cells) -> None:
+    def __init__(self, data: ColumnData) -> None:
         self.data = data
 
     def take(self, rows: range) -> list[list[object] | pa.Array]:
@@ -51,7 +51,7 @@ class _CellsView:
 
 
 def _from_stream(
-    data: pa.Buffer, objects: dict[str, list[object]], features: dict[str, Any], length: int
+    data: pa.Buffer, objects: dict[str, list[object]], features: dict[str, Feature], length: int
 ) -> TableChunk:
     table = pa.ipc.open_stream(data).read_all()
     return TableChunk({name: objects[name] if name in objects else table[name] for name in features}, features, length)
@@ -60,11 +60,11 @@ def _from_stream(
 class TableChunk:
     """The `Chunk` of a stream of table rows. Each column is an Arrow array or a list of Python objects."""
 
-    def __init__(self, columns: dict[str, Cells], features: Mapping[str, Any], length: int) -> None:
+    def __init__(self, columns: dict[str, ColumnData], features: Mapping[str, Feature], length: int) -> None:
         self.columns, self.features, self.length = columns, features, length
 
     @classmethod
-    def of(cls, table: pa.Table, features: Mapping[str, Any]) -> TableChunk:
+    def of(cls, table: pa.Table, features: Mapping[str, Feature]) -> TableChunk:
         return cls(dict(zip(table.column_names, table.columns, strict=True)), features, len(table))
 
     @classmethod
@@ -94,8 +94,8 @@ class TableChunk:
         return _from_stream, (sink.getvalue(), objects, features, self.length)
 
     @functools.cached_property
-    def views(self) -> dict[str, _CellsView]:
-        return {name: _CellsView(cells) for name, cells in self.columns.items()}
+    def views(self) -> dict[str, _ColumnView]:
+        return {name: _ColumnView(cells) for name, cells in self.columns.items()}
 
     @property
     def has_objects(self) -> bool:
@@ -160,7 +160,7 @@ class TableChunk:
         length = other.length if other.columns else self.length
         return TableChunk(self.columns | other.columns, {**self.features, **other.features}, length)
 
-    def cast(self, features: Mapping[str, Any]) -> TableChunk:
+    def cast(self, features: Mapping[str, Feature]) -> TableChunk:
         """This chunk with the named columns as Arrow, under these features."""
         self.check(features)
         block = encode_columns(self.only(features).filled().columns, features, origin="the stream")
@@ -226,7 +226,7 @@ class TableChunk:
             }
             joined = {name: pa.chunked_array(arrays[name], first.stored(name).type) for name in first.columns}
             return cls(joined, first.features, length)
-        columns, features = dict[str, Cells](), dict[str, Feature]()
+        columns, features = dict[str, ColumnData](), dict[str, Feature]()
         for name in dict.fromkeys(itertools.chain.from_iterable(chunk.columns for chunk in chunks)):
             kinds = [chunk.features[name] for chunk in chunks if name in chunk.columns]
             if any(type(kind) is Objects for kind in kinds):
@@ -246,7 +246,7 @@ class TableChunk:
     def nested(self, size: int) -> TableChunk:
         """A chunk in which each `size` rows have become one row of lists."""
         offsets = np.append(np.arange(0, self.length, size), self.length)
-        columns, features = dict[str, Cells](), dict[str, Feature]()
+        columns, features = dict[str, ColumnData](), dict[str, Feature]()
         for name, cells in self.filled().columns.items():
             if isinstance(cells, list):
                 columns[name] = [cells[a:b] for a, b in itertools.pairwise(offsets.tolist())]

@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +18,7 @@ from feedline.core.batch import Indices
 from feedline.core.read_ahead import read_ahead
 from feedline.core.stream import Chunks, Context, Cursor
 from feedline.datasets._formats.encoding import Block
-from feedline.datasets._io.reading import make_reader, threads_for
+from feedline.datasets._io.reading import FileReader, make_reader, threads_for
 from feedline.datasets._stream.chunk import TableChunk
 from feedline.datasets.features import Features, storage_type
 from feedline.storage.files import DataFile
@@ -38,7 +37,7 @@ Tables = Iterator[tuple[pa.Table, Cursor]]  # Each with its reader's name for it
 
 
 class _Files(Shards[TableChunk]):
-    def __init__(self, builder: str, files: Sequence[DataFile], reader: Any, features: Features | None) -> None:
+    def __init__(self, builder: str, files: Sequence[DataFile], reader: FileReader, features: Features | None) -> None:
         self.builder, self.files, self.reader, self.declared = builder, files, reader, features
         self.threads = threads_for(files)
         self._footers: dict[int, tuple[pq.FileMetaData, Indices]] = {}  # Only Parquet has any.
@@ -130,7 +129,7 @@ class FileShards(_Files, SequentialShards[TableChunk]):
     it.
     """
 
-    _learnt: tuple[Any, Features] | None = None  # The reader that each file gets a copy of, and the features.
+    _learnt: tuple[FileReader, Features] | None = None  # The reader that each file gets a copy of, and the features.
 
     def _learn(self) -> tuple[int, Tables] | None:
         """Take the types from the first block with rows. Returns its file's number and the blocks from it on."""
