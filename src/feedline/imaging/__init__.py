@@ -1,1 +1,1 @@
-"""Image transforms as plans, and their fusion onto the kernels."""
+"""Image transforms, the steps that they are read into, and the fusion of those onto the kernels."""
