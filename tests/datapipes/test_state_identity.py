@@ -1,12 +1,15 @@
 """A state is accepted by the pipe that saved it and by no other, however the steps are worded."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
 from stored import pipe_step_cases as cases
 
+from feedline.data import DataLoader
 from feedline.datapipes._steps.ops import Op
+from feedline.datapipes.iter import IterableWrapper, SampleMultiplexer, mapping
 from feedline.streams.plan import Plan
 
 RELEASED = json.loads((Path(cases.__file__).parent / "0.1" / "pipe_steps.json").read_text())
@@ -40,3 +43,25 @@ def test_the_states_of_all_other_pipes_are_refused(name):
     for other in RELEASED.keys() - {name}:
         with pytest.raises(ValueError, match="saved on other data"):
             loader.load_state_dict(RELEASED[other]["state"])
+
+
+def draws(number):
+    return ((number, random.random()) for _ in range(3))
+
+
+LONG = {
+    "flatmap": lambda: IterableWrapper(range(600)).flatmap(draws),
+    "enumerate": lambda: IterableWrapper(range(1800)).enumerate(),
+    "mix": lambda: SampleMultiplexer({IterableWrapper(range(900)): 1, IterableWrapper(range(900, 1800)): 1}),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_state_from_past_the_first_chunk_holds_the_step_s_own_count(name, monkeypatch):
+    monkeypatch.setattr(mapping, "_UNROLLED_BYTES", 0)  # The generators then draw while they are being flattened.
+    source, resumed = (DataLoader(LONG[name](), 100, collate_fn=list, seed=1) for _ in range(2))
+    batches = iter(source)
+    for _ in range(12):
+        next(batches)
+    resumed.load_state_dict(source.state_dict())
+    assert list(resumed) == list(batches) != []

@@ -133,19 +133,34 @@ class Lease:
             self.file.close()
 
 
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Turn errors that come of a file's content into ValueErrors that name the file."""
-    try:
-        yield
-    except _NOT_REACHED:
-        raise
-    except _DAMAGE as error:
-        raise ValueError(f"Cannot read {redact(name)}: {error}") from error
+class naming:
+    """Turns errors that come of a file's content into ValueErrors that name the file.
+
+    It is a class because `contextlib.contextmanager` would make parsing the small members of an archive a third slower.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> object:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, _DAMAGE) and not isinstance(error, _NOT_REACHED):
+            raise ValueError(f"Cannot read {redact(self._name)}: {error}") from error
 
 
-@contextlib.contextmanager
-def reading(name: str, stream: FileObject) -> Iterator[FileObject]:
-    """Give the stream's real file, name it in errors, and close it afterwards."""
-    with naming(name), contextlib.closing(_real_file(stream)) as file:
-        yield file
+class reading(naming):
+    """Also gives the stream's real file, and closes it afterwards."""
+
+    def __init__(self, name: str, stream: FileObject) -> None:
+        self._name, self._stream = name, stream
+
+    def __enter__(self) -> FileObject:
+        with naming(self._name):
+            self._file = _real_file(self._stream)
+        return self._file
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._file.close()
+        super().__exit__(kind, error, traceback)

@@ -101,8 +101,9 @@ def _with_marks(
 ) -> Iterator[tuple[object, BatchMark]]:
     while (found := timed(stages, "reading", next, batches, None)) is not None:
         batch, position = found
-        batch, count = batch if type(batch) is _ShortBatch else (batch, size)
-        rows += count
+        if type(batch) is _ShortBatch:
+            batch, size = batch
+        rows += size
         yield batch, BatchMark(position, rows)
 
 
