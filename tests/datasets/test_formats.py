@@ -51,9 +51,7 @@ RAGGED = {
 
 
 def plain(value):
-    """`datasets` wraps NumPy's strings in a subclass of str, and treats lone floats and bools unlike batches."""
-    if isinstance(value, np.float64):
-        return np.float32(value)
+    """`datasets` wraps NumPy's strings in a subclass of str, and treats lone bools unlike batches."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         return value[()]
     if isinstance(value, dict):

@@ -225,7 +225,7 @@ def test_what_a_function_draws_is_new_each_time_and_the_same_for_any_num_proc():
             for _ in range(2)
         ]
 
-    first, second = run(None)
+    first, second = run(1)
     assert len(set(first + second)) == 6000
     assert run(2) == [first, second]
 

@@ -6,7 +6,7 @@ chain ends at a step that `datasets` refuses, since to accept more is no fault.
 
 The deliberate differences, each a row of docs/migrating.md:
 
-- A function's random draws are others, so only their being distinct and new for each call is compared.
+- With `num_proc` a function's random draws are others, so only their being distinct and new for each call is compared.
 - A null among integers raises in the torch and NumPy formats, and in pandas it leaves them integers.
 - An empty column keeps its type, so it is not compared.
 - `flatten_indices` and other verbs that take no function never store what a format or a transform gives.

@@ -45,7 +45,10 @@ class Column(Sequence[T]):
     def __iter__(self) -> Iterator[T]:
         size = 1 if self._source.has_media else _BLOCK
         for start in range(0, len(self), size):
-            yield from self[start : start + size]
+            if self._source.format.type == "numpy":  # It narrows the floats of a slice, but not those of a row.
+                yield from map(self._inside, self._source.read(range(len(self))[start : start + size]).rows())
+            else:
+                yield from self[start : start + size]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)

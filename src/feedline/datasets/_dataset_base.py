@@ -183,7 +183,7 @@ class DatasetBase:
         """The rows of one batch, for torch's loader. Each column is read and converted once for them all."""
         if type(self).__getitem__ is not DatasetBase.__getitem__ or self._format.gives_frames:
             return [self[key] for key in keys]
-        return self._source.read(selection.rows_of(keys, len(self))).rows()
+        return self._source.read(selection.rows_of(keys, len(self)), stacked=True).rows()
 
     def __iter__(self) -> Iterator[Example]:
         source = self._source

@@ -6,7 +6,7 @@ Each unit of rows gets global generators of its own, so that a resume can give i
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -25,6 +25,13 @@ def user_seeds() -> UserSeeds:
     return UserSeeds(*(int(digest(state)[:15], 16) for state in (now.python, now.numpy, now.torch)))
 
 
+def move_on(names: Collection[str]) -> None:
+    """Draw once from each of the named global generators, so that it gives another of the `user_seeds`."""
+    draws: dict[str, Callable[[], float]] = {"python": random.random, "numpy": np.random.random, "torch": draw_seed}
+    for name in draws.keys() & names:
+        draws[name]()
+
+
 class FollowingUser(generators.Private):
     """Each generator is seeded from the user's own of its kind, which moves on whenever this one is drawn from.
 
@@ -34,9 +41,7 @@ class FollowingUser(generators.Private):
     def __exit__(self, *error: object) -> None:
         before = self.state
         super().__exit__(*error)
-        draws: dict[str, Callable[[], float]] = {"python": random.random, "numpy": np.random.random, "torch": draw_seed}
-        for name in self.state.differences(before):
-            draws[name]()
+        move_on(self.state.differences(before))
 
 
 class UnitDraws:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
@@ -12,8 +13,8 @@ from feedline.datasets._build.writer import Build, is_caching_enabled, materiali
 from feedline.datasets._formats.encoding import Block
 from feedline.datasets._progress import progress_bar
 from feedline.datasets._table.table import BLOCK_BYTES, ColumnData, Table, View, concatenate
-from feedline.datasets.features import Audio, ClassLabel, Feature, Features, Image, Value, from_type, storage_type
-from feedline.storage.types import widen
+from feedline.datasets.features import ArrayND, Audio, ClassLabel, Feature, Features, Image, List, Value, from_type, storage_type
+from feedline.storage.types import is_number, is_text, widen
 
 
 def rename(table: Table, mapping: Mapping[str, str]) -> Table:
@@ -76,6 +77,30 @@ def cast_table(table: Table, features: Features, in_memory: bool = False, reuse:
         wanted = Features({name: features[name] for name in changed})
         table = table.updated(rewrite(table.only(changed), wanted, "Cast", in_memory, reuse))
     return Table({name: table.views[name] for name in features}, features)
+
+
+def _may_hold(old: Feature, new: Feature) -> bool:
+    """Whether a cast from `new` back to `old` either keeps what each value means or fails."""
+    if old == new or new == Value("null"):
+        return True
+    if isinstance(old, List | ArrayND) and isinstance(new, List):
+        return _may_hold((old.as_lists() if isinstance(old, ArrayND) else old).feature, new.feature)
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return old.keys() == new.keys() and all(_may_hold(old[name], new[name]) for name in old)
+    kinds = storage_type(old), storage_type(new)
+    if isinstance(old, ClassLabel) and is_text(kinds[1]):
+        return True
+    # Arrow does not check whether an integer fits 16 bits of float.
+    return kinds[0] != pa.float16() and all(is_number(kind) or pa.types.is_boolean(kind) for kind in kinds)
+
+
+def keep_features(table: Table, before: Features) -> Table:
+    """Each column gets back the feature that it had, if that holds all of it: 3 among floats, or a class's name."""
+    for name, feature in table.features.items():
+        if before.get(name, feature) != feature and _may_hold(before[name], feature):
+            with contextlib.suppress(ValueError):
+                table = table.updated(rewrite(table.only([name]), Features({name: before[name]}), "Cast"))
+    return table
 
 
 def common_features(all_features: Sequence[Features]) -> Features:

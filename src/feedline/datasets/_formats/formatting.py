@@ -106,18 +106,20 @@ class Formatter:
 
             self._widest = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
 
-    def column(self, arrays: Sequence[pa.Array], feature: Feature, name: str) -> Batch:
+    def column(self, arrays: Sequence[pa.Array], feature: Feature, name: str, stacked: bool = False) -> Batch:
+        """`stacked` says that the cells are read as one array. The NumPy format narrows a float only in an array."""
         if len(arrays) == 1:
-            return self.batch(arrays[0], feature, name)
+            return self.batch(arrays[0], feature, name, stacked)
         edges = itertools.pairwise(itertools.accumulate(map(len, arrays), initial=0))
-        return merge([self.batch(array, feature, name) for array in arrays], [np.arange(*edge) for edge in edges])
+        batches = [self.batch(array, feature, name, stacked) for array in arrays]
+        return merge(batches, [np.arange(*edge) for edge in edges])
 
-    def batch(self, array: pa.Array, feature: Feature, name: str) -> Batch:
+    def batch(self, array: pa.Array, feature: Feature, name: str, stacked: bool = False) -> Batch:
         if type(array) is list:
-            return Rows(array) if self.type is None else self._objects(array, name)
+            return Rows(array) if self.type is None else self._objects(array, name, stacked)
         is_flag = pa.types.is_boolean(array.type)
         if is_number(array.type) or (is_flag and not array.null_count):
-            return self._numbers(array, name)
+            return self._numbers(array, name, stacked)
         if self.type is None and not is_media(feature):
             return Rows(array.to_pylist())
         if isinstance(feature, ArrayND | Opaque):
@@ -129,7 +131,7 @@ class Formatter:
             return Rows([next(present) if valid else None for valid in array.is_valid().to_pylist()])
         if isinstance(feature, List):
             offsets, values = list_parts(array)
-            return lists(offsets, self.batch(values, feature.feature, name), self.form)
+            return lists(offsets, self.batch(values, feature.feature, name, stacked=True), self.form)
         if isinstance(feature, Mapping) and feature:
             fields = [
                 self.batch(child, inner, name) for child, inner in zip(array.flatten(), feature.values(), strict=True)
@@ -144,10 +146,10 @@ class Formatter:
         if self.type is None and not is_media(feature):
             return array[row].as_py()
         if isinstance(feature, List) and (items := array[row].values) is not None:
-            return columnar(self.batch(items, feature.feature, name), self.form)
+            return columnar(self.batch(items, feature.feature, name, stacked=True), self.form)
         return self.batch(array.slice(row, 1), feature, name).rows()[0]
 
-    def _objects(self, cells: list[Any], name: str) -> Batch:
+    def _objects(self, cells: list[Any], name: str, stacked: bool) -> Batch:
         """What user code has made in a stream. Tensors and images need not go through Arrow, and others cannot."""
         if all(is_tensor(cell) for cell in cells):
             return Rows(cells if self.type == "torch" else [cell.numpy(force=True) for cell in cells])
@@ -159,7 +161,7 @@ class Formatter:
             table, features, *_ = encode_columns({name: cells})
         except (TypeError, ValueError):
             return Rows(cells)
-        return self.column(table[name].chunks, features[name], name)
+        return self.column(table[name].chunks, features[name], name, stacked)
 
     def _others(self, array: pa.Array) -> Batch:
         if pa.types.is_null(array.type) and len(array) == 0:  # The items of lists that are all empty.
@@ -186,16 +188,18 @@ class Formatter:
             return torch.empty(0, dtype=dtype).numpy().dtype
         return None if self.dtype is None else np.dtype(self.dtype)
 
-    def _target(self, stored: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    def _target(self, stored: np.dtype[np.generic], stacked: bool) -> np.dtype[np.generic]:
         if self.type is None:  # As Python's ints and floats are collated.
             return stored if stored.kind == "b" else np.dtype(np.float64 if stored.kind == "f" else np.int64)
         if self._asked_dtype is not None:
             return self._asked_dtype
+        if self.type == "numpy" and stored == np.float64 and not stacked:
+            return stored
         if stored.kind == "b" or (self.keep_dtypes and stored.itemsize <= self._widest.itemsize):
             return stored
         return np.dtype(np.float32) if stored.kind == "f" else self._widest
 
-    def _numbers(self, array: pa.Array, name: str) -> Batch:
+    def _numbers(self, array: pa.Array, name: str, stacked: bool) -> Batch:
         if self.type is None and (array.null_count or pa.types.is_uint64(array.type)):
             return Rows(array.to_pylist())
         if array.null_count and not pa.types.is_floating(array.type):  # Among floats it becomes NaN.
@@ -204,7 +208,7 @@ class Formatter:
                 "its row with `filter`, or leave the column out with `columns=`."
             )
         values = array.to_numpy(zero_copy_only=False)
-        out = buffers.empty(values.shape, self._target(values.dtype))
+        out = buffers.empty(values.shape, self._target(values.dtype, stacked))
         if np.can_cast(values.dtype, out.dtype):
             out[:] = values
         else:

@@ -93,7 +93,7 @@ class TableSource:
     def formatter_of(self, name: str) -> Formatter:
         return self.formatter if name in self.formatted else _PYTHON
 
-    def column(self, name: str, rows: tables.Rows, key: RandomKey | None = None) -> Batch:
+    def column(self, name: str, rows: tables.Rows, key: RandomKey | None = None, stacked: bool = False) -> Batch:
         """One column, before any transform of the whole batch."""
         if (images := self._images.get(name)) is not None and len(rows):
             key = key or RandomKey(draw_seed() if images.traits().draws else 0, range(len(rows)))
@@ -101,7 +101,7 @@ class TableSource:
         arrays, feature = self.table.views[name].take(rows), self.table.features[name]
         if name in self._images:
             return Rows(list(map(self.by_column[name], _PYTHON.column(arrays, feature, name).rows())))
-        return self.formatter_of(name).column(arrays, feature, name)
+        return self.formatter_of(name).column(arrays, feature, name, stacked)
 
     def transformed(self, rows: tables.Rows) -> Columnar:
         assert self.transform is not None
@@ -109,11 +109,11 @@ class TableSource:
         others = {name: self.column(name, rows).rows() for name in self.names if name not in self.formatted}
         return {**result, **others} if others else result
 
-    def read(self, rows: tables.Rows, key: RandomKey | None = None) -> Batch:
+    def read(self, rows: tables.Rows, key: RandomKey | None = None, stacked: bool = False) -> Batch:
         if self.transform is None:
             if not self.names:
                 return Rows([{} for _ in rows])
-            record = Record([self.column(name, rows, key) for name in self.names], self.names)
+            record = Record([self.column(name, rows, key, stacked) for name in self.names], self.names)
             return Converted(record, self.formatter) if self.formatter.converts else record
         result = self.transformed(rows)
         if (
@@ -126,7 +126,8 @@ class TableSource:
         return Record([as_batch(values) for values in result.values()], list(result))
 
     def take(self, indices: Indices, key: RandomKey) -> Batch:
-        return self.read(in_range(indices, len(self.table)), key)
+        """As in `datasets`, a loader gets the numbers that indexing with several rows gives."""
+        return self.read(in_range(indices, len(self.table)), key, stacked=True)
 
     def values(self, name: str, rows: tables.Rows) -> Any:
         """One column as one value, stacked if it can be."""
@@ -138,7 +139,7 @@ class TableSource:
             return joined_list(view.take(rows))
         # Text stays a list.
         form: Form = "tensor" if formatter.type == "jax" and self._is_text(name) else formatter.form
-        values = columnar(self.column(name, rows), form)
+        values = columnar(self.column(name, rows, stacked=True), form)
         return formatter.convert(values) if formatter.converts else values
 
     def _is_text(self, name: str) -> bool:

@@ -6,6 +6,9 @@ extension, could give another result tomorrow. There is then no digest, and the 
 
 Of a module or a class only the members are read whose names the code uses. Reading one member may bring up more names,
 so they wait in a list until no new name turns up.
+
+A set of strings has another order in each process. That order counts, unless the set is held under a name that the code
+uses only for `x in name`.
 """
 
 from __future__ import annotations
@@ -56,6 +59,20 @@ class _TypeOf(NamedTuple):
     kind: type
 
 
+class _NamedSet(NamedTuple):
+    """A set that is a global, a closure variable or an attribute."""
+
+    name: str
+    members: set[object] | frozenset[object]
+
+
+def _named(namespace: object) -> object:
+    """A dict of variables or attributes, with its sets marked. Anything else stays as it is."""
+    if type(namespace) is not dict:
+        return namespace
+    return {n: _NamedSet(n, value) if type(value) in (set, frozenset) else value for n, value in namespace.items()}
+
+
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
@@ -104,6 +121,9 @@ class _Hasher(pickle.Pickler):
         self.attributes: set[str] = set()
         self._names: set[str] = set()  # Of globals and builtins.
         self._texts: set[str] = set()
+        self._opened: set[str] = set()
+        self._sets: list[_NamedSet] = []
+        self.makes_sets = False
         self._seen: dict[object, tuple[int, object]] = {}
         self._modules: list[tuple[ModuleType, set[str]]] = []  # With the names of the members that wait.
         self._methods: list[tuple[type, str]] = []
@@ -113,6 +133,7 @@ class _Hasher(pickle.Pickler):
         self.dump(value)
         while members := [*self._wanted_methods(), *self._wanted_members()]:
             self.dump(members)
+        self.dump([members for name, members in self._sets if name in self._opened or self._looks_up_by_text])
         used = self.attributes | self._texts if self._looks_up_by_text else self.attributes
         if outward := used & libraries.outward_methods(self._has_paths):
             raise Unprovable(f"it uses `.{min(outward)}`, which may depend on more than its arguments")
@@ -134,7 +155,7 @@ class _Hasher(pickle.Pickler):
         for module, waiting in self._modules:
             for name in sorted(waiting if self._looks_up_by_text else waiting & self.attributes):
                 waiting.remove(name)
-                yield module, name, getattr(module, name, None)
+                yield module, _named({name: getattr(module, name, None)})
 
     def _earlier(self, key: object, value: object) -> tuple[int] | None:
         """None the first time, and after that the number of that time. Holding the value keeps its id from reuse."""
@@ -151,8 +172,12 @@ class _Hasher(pickle.Pickler):
             return self._earlier(("type", id(value.kind)), value) or self._class(value.kind)
         if kind is CodeType:
             return bytecode.meaning(value)
-        if kind in (set, frozenset):  # Their order changes from one process to the next.
-            return kind.__name__, sorted(value, key=repr)
+        if kind is _NamedSet:
+            self._sets.append(value)
+            return "named", type(value.members).__name__, sorted(value.members, key=repr)
+        if kind in (set, frozenset):
+            self.makes_sets |= any(type(member) is not int for member in value)  # As by `value - other`.
+            return kind.__name__, list(value)
         if kind is np.ndarray and not value.dtype.hasobject:
             return kind.__name__, digest(value)
         return self._earlier(id(value), value) or self._described(value)
@@ -219,18 +244,20 @@ class _Hasher(pickle.Pickler):
             is_own = libraries.is_known(function.__module__ or "")
             known_as = (function.__module__, function.__qualname__) if is_own else (home, code.co_qualname)
             self.attributes |= _CONSTRUCTORS if known_as == ("dataclasses", "replace") else set()
-            return self._vouched(*known_as), code, cells
+            return self._vouched(*known_as), code, _named(cells)
         found = bytecode.references(code)
         self.attributes |= found.attributes
         self._names |= found.globals
         self._texts |= found.texts
+        self._opened |= found.opened
+        self.makes_sets |= bytecode.makes_sets(code)
         builtins = getattr(function, "__builtins__")  # noqa: B009 (Some versions of the stubs lack it.)
         reached = {
             n: (scope if n in scope else builtins)[n] for n in sorted(found.globals) if n in scope or n in builtins
         }
         imports = [_imported(function, wanted) for wanted in found.imports]
         own = function.__name__, function.__doc__, function.__defaults__, function.__kwdefaults__, vars(function)
-        return code, own, cells, reached, imports
+        return code, own, _named(cells), _named(reached), imports
 
     def _called_class(self, kind: type) -> object:
         if _is_library_class(kind):
@@ -256,7 +283,7 @@ class _Hasher(pickle.Pickler):
                 member = getattr(getattr(member, "__func__", member), "__code__", None)
             members[name] = member
         fields = list(vars(kind).get("__dataclass_fields__", ()))
-        return kind.__qualname__, [_TypeOf(base) for base in (type(kind), *kind.__bases__)], members, fields
+        return kind.__qualname__, [_TypeOf(base) for base in (type(kind), *kind.__bases__)], _named(members), fields
 
     def _patches(self, kind: type) -> list[object]:
         """What a user may have put on a library's class: plain settings, and methods of their own."""
@@ -290,9 +317,9 @@ class _Hasher(pickle.Pickler):
             return self._vouched(getattr(value, "__module__", None) or kind.__module__, reduced)
         make, arguments, *state = reduced
         parts = [part for part in (make, *arguments) if part is not kind and part is not getattr]
-        state = [list(part) if isinstance(part, Iterator) else part for part in state]
+        state = [list(part) if isinstance(part, Iterator) else _named(part) for part in state]
         # A class may leave out of its pickle what its methods still use.
-        return _TypeOf(kind), parts, state, None if _is_library_class(kind) else object.__getstate__(value)
+        return _TypeOf(kind), parts, state, None if _is_library_class(kind) else _named(object.__getstate__(value))
 
     def _backend(self, backend: Any) -> object:
         if getattr(backend.model, "dropout", None) or getattr(backend.model, "alpha", None):
@@ -307,7 +334,7 @@ class _Hasher(pickle.Pickler):
             self.backends.append(backend)
             state["_tokenizer"] = self._backend(backend)
         self._has_dated_template |= "strftime_now" in str(state.get("chat_template"))
-        return _TypeOf(type(tokenizer)), state
+        return _TypeOf(type(tokenizer)), _named(state)
 
 
 class Fingerprint(NamedTuple):
@@ -328,4 +355,6 @@ def fingerprint(value: object) -> Fingerprint:
     settings = [libraries.version("feedline"), torch.get_default_dtype(), torch.get_float32_matmul_precision(), devices]
     if hasher.attributes & {"backend_tokenizer", "_tokenizer"}:  # The code may call a backend as it was left.
         settings += [(backend.truncation, backend.padding) for backend in hasher.backends]
+    if hasher.makes_sets:
+        settings.append(hash("feedline"))  # Processes that agree on this give their sets of strings the same order.
     return Fingerprint(hasher.state.hexdigest(), repr(settings))

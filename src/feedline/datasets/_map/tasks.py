@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from feedline.core.digest import digest
+from feedline.core.keys import UserSeeds
 from feedline.core.user_code import generators
-from feedline.datasets._build.columns import cast_table
+from feedline.datasets._build.columns import cast_table, keep_features
 from feedline.datasets._build.writer import Build, Notes, is_caching_enabled, materialise
 from feedline.datasets._formats.encoding import Block, no_columns
 from feedline.datasets._formats.formatting import Format
@@ -30,6 +31,7 @@ from feedline.execution.cluster import Cluster, connected_ray
 from feedline.execution.executor import Executor, Outcome, Worker
 from feedline.execution.prefetch import Prefetcher
 from feedline.execution.processes import Processes
+from feedline.streams.draws import move_on, user_seeds
 
 _TASK_ROWS = 1000
 _MEDIA_ROWS = 100  # Each may be a photo that the function returns decoded.
@@ -63,12 +65,15 @@ def _cuda_generators() -> list[list[int]]:
 
 @dataclass
 class _Worker:
-    """The global generators are seeded for each task, so draws are the same on any number of workers."""
+    """With `seeds`, each task has generators of its own, so draws are the same on any number of workers.
+
+    Without, the function draws from the caller's.
+    """
 
     source: TableSource
     call: Call
     filters: bool
-    seed: int
+    seeds: UserSeeds | None
     rank: int | None = None
 
     def start(self, lane: int, lanes: int) -> None:
@@ -85,22 +90,27 @@ class _Worker:
                 yield Outcome(error=error)
 
     def compute(self, rows: range) -> Outcome:
-        """The report says whether the function drew."""
-        stream = generators.Private.seeded(self.seed, rows.start)
-        before, on_devices = stream.state, _cuda_generators()
-        with stream:
+        """The report names the generators that the function drew from."""
+        with generators.Private.of(self.seeds.branch(rows.start)) if self.seeds else contextlib.nullcontext():
+            before, on_devices = generators.snapshot(), _cuda_generators()
             value = (self.call.keep if self.filters else self.call.apply)(self.source, rows, 0, self.rank)
-        return Outcome(value, None, not stream.state.equals(before) or _cuda_generators() != on_devices)
+            after = generators.snapshot()
+        others = {
+            "python": after.python_spare != before.python_spare,  # To take a spare normal draw moves nothing else.
+            "numpy": after.numpy_spare != before.numpy_spare,
+            "cuda": _cuda_generators() != on_devices,
+        }
+        return Outcome(value, None, after.differences(before) | {name for name, drew in others.items() if drew})
 
 
-def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Any, bool]]:
+def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> Iterator[tuple[range, Any, set[str]]]:
     if (executor := settings.workers(worker)) is None:
         for rows in tasks:
             value, _, drew = worker.compute(rows)
-            yield rows, value, drew is True
+            yield rows, value, drew if isinstance(drew, set) else set()
         return
     lanes = itertools.cycle(range(executor.num_workers))
-    prefetcher: Prefetcher[range, object, bool, None]
+    prefetcher: Prefetcher[range, object, set[str], None]
     prefetcher = Prefetcher(executor, 2 * executor.num_workers, 0, flexible=False, revive=lambda _, job: job)
     try:
         while True:
@@ -112,7 +122,7 @@ def _outcomes(worker: _Worker, tasks: Iterator[range], settings: Settings) -> It
             _, rows, _, outcome = prefetcher.get()
             if outcome.error is not None:
                 raise outcome.error
-            yield rows, outcome.value, outcome.report is True
+            yield rows, outcome.value, outcome.report if isinstance(outcome.report, set) else set()
     finally:
         executor.stop()
 
@@ -146,17 +156,18 @@ def _run(table: Table, format: Format, call: Call, settings: Settings, filters: 
     def blocks(build: Build) -> Iterator[Block]:
         if key is not None:
             reuse.missed(looked=settings.load_from_cache_file is not False)
-        seed, drew = int(digest(generators.snapshot())[:15], 16), False
+        seeds, drew = user_seeds() if settings.num_proc or settings.executor == "ray" else None, set[str]()
         tasks = table.spans(_task_rows(source, call, settings))
-        worker = _Worker(source, call, filters, seed, rank=0 if settings.num_proc else None)
+        worker = _Worker(source, call, filters, seeds, rank=0 if settings.num_proc else None)
         with progress_bar(settings.desc or ("Filter" if filters else "Map"), len(table)) as bar:
             for rows, value, draws in _outcomes(worker, tasks, settings):
                 drew |= draws
                 yield from [Block.of(pa.table({"keep": value}))] if filters else _noted(value, build.notes)
                 bar.update(len(rows))
-        if drew:
-            generators.seed(seed)  # The next call draws anew.
-        build.repeatable = key is not None and reuse.may_keep(drew, wrote=filters or build.notes.get("wrote", False))
+        if seeds:
+            move_on(drew)  # The next call draws anew.
+        wrote = filters or build.notes.get("wrote", False)
+        build.repeatable = key is not None and reuse.may_keep(bool(drew), wrote)
 
     def complete(block: Block, features: Features) -> Block:
         """Where the function has left a column alone, it has the values that it had."""
@@ -197,6 +208,8 @@ def map_table(table: Table, format: Format, call: Call, settings: Settings, drop
         table = table.select(range(len(table) // call.batch_size * call.batch_size))
     call = dataclasses.replace(call, merges_input=format.type is None and call.input_columns is None)
     written, notes = _run(table, format, call, settings, filters=False)
+    if call.features is None and not format.gives_frames:
+        written = keep_features(written, table.features)
     result = table.only([name for name in table.views if name not in call.remove_columns]).updated(written)
     order = table.views | result.views  # A column that is removed and returned keeps its place.
     result = result.only([name for name in order if name in result.views and name not in notes.get("dropped", ())])
