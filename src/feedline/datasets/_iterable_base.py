@@ -37,10 +37,12 @@ from feedline.datasets.info import DatasetInfo
 from feedline.streams.dealing import Dealing, deal
 from feedline.streams.draws import user_seeds
 from feedline.streams.plan import Lot, Part, Plan
+from feedline.streams.sides import is_one_side, keep_apart
 from feedline.streams.steps import Slice
 
 T = TypeVar("T")
 STATE_VERSION = 1
+_APART = -1  # No seed is negative. See `shuffle_seeds`.
 _ITERATED_ROWS = 256
 _SINGLE_ROWS = 16  # A pass begins with this many rows that are made one at a time, so that a short look costs little.
 
@@ -53,6 +55,7 @@ class Reached(NamedTuple):
     start: PassStart
     position: Position | None = None
     rows: int = 0
+    ended: bool = False
 
 
 class _Progress:
@@ -116,14 +119,14 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
 
     def with_layouts(self, layouts: Layouts) -> Self:
         """A copy of this stream with other plans."""
-        if self._loaded is not None and layouts is not self.layouts:
+        if self._loaded is not None and self._reached is None and layouts is not self.layouts:
             raise ValueError("This step would lose the state that was loaded. Load it after the stream's last step.")
         dataset = copy.copy(self)
         dataset.layouts, dataset._reached = layouts, None
         dataset._epoch, dataset._shared_epoch = self.epoch, SharedEpoch()
         dataset._info = vars(self).get("info", self._info)
         if layouts is not self.layouts:
-            dataset.layout, dataset.unsplit = CURRENT, None
+            dataset.layout, dataset.unsplit, dataset._loaded = CURRENT, None, None
         for cached in ("_sample", "identity", "info"):
             vars(dataset).pop(cached, None)
         if dataset.ranks is not None and not layouts.current.seeded:
@@ -163,14 +166,17 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
     @property
     def shuffle_seeds(self) -> list[int]:
         """The seeds of its `lots`, which a state holds. Setting them also moves the streams that share them, such as a
-        `take`.
+        `take`. `_APART` follows them if the other side of its `take` or `skip` has been made.
         """
-        return [lot.seed for lot in self.lots]
+        return [lot.seed for lot in self.lots] + [_APART] * is_one_side(self.layouts.current)
 
     @shuffle_seeds.setter
     def shuffle_seeds(self, seeds: list[int] | int) -> None:
         lots = self.lots
         each = [seeds] * len(lots) if isinstance(seeds, int) else seeds  # The first release had one for all.
+        if _APART in each:
+            keep_apart(self.layouts.current)
+            each = each[:-1]
         own_sides = {step.side for step in self.plan.walk() if isinstance(step, Slice) and step.pins}
         for lot, seed in zip(lots, each, strict=True):
             if seed != lot.seed and own_sides and lot.sides_read - own_sides:
@@ -243,6 +249,9 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         self._epoch_is_waiting = False
         has_ranks = rank_and_world_size()[1] > 1 or (self.ranks is not None and self.ranks[1] > 1)
         start = PassStart(self.layout, self.epoch, key=key, common=common, user_seeds=user_seeds)
+        # Ranks could not agree on the rows if only one of them made the other side of a `take` or a `skip`.
+        if not (has_ranks or self.layout == FIRST or is_one_side(self.plan)):
+            start = dataclasses.replace(start, picks_in=self.epoch)
         if has_ranks or any(step.goes_by_place for step in self.plan.walk()):
             return dataclasses.replace(start, reshuffles=self.reshuffles, filters_divide=has_ranks and not self.ranks)
         return dataclasses.replace(start, epoch=self.epoch + self.reshuffles)
@@ -261,7 +270,10 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         return [list(self.ranks or (0, 1)), [0, 1] if info is None else [info.id, info.num_workers]]
 
     def loaded_pass(self) -> Reached | None:
-        """The state that a pass which begins now goes on from, if any. It stays loaded until `follow` is called."""
+        """The state that a pass which begins now goes on from, if any.
+
+        It stays loaded until such a pass ends, a pass begins in another epoch, or a loader calls `follow`.
+        """
         if self._loaded is None or self._loaded.epoch != self.epoch:
             return None
         self._check_place(self._loaded_place)  # It may have been loaded before the workers started.
@@ -333,14 +345,22 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         if self.ranks is not None and self.ranks[1] > 1:
             refuse_second_split("split_dataset_by_node")
         loaded = self.loaded_pass()
-        self._reached, self._loaded = loaded and _Progress(loaded), None
+        self._reached = loaded and _Progress(loaded)
+        # torchdata makes an iterator for a pass that had ended, and never reads it.
+        self._loaded = None if loaded is None or loaded.ended else loaded
         return loaded
 
     def _open(self, loaded: Reached | None, demand: Demand) -> tuple[Reader[TableChunk], _Progress]:
         self.was_read = True
-        reached = loaded or Reached(self.epoch, self.reshuffles, self._own_start())
+        self._loaded = self._loaded or loaded
+        reached = loaded._replace(ended=False) if loaded else Reached(self.epoch, self.reshuffles, self._own_start())
         plan, worker = self._part_of_worker(reached.start)
         return Reader(plan, reached.start.context(demand, worker=worker), reached.position), _Progress(reached)
+
+    def _end(self, loaded: Reached | None, progress: _Progress) -> None:
+        progress.first = progress.first._replace(ended=True)
+        if loaded is not None and loaded is self._loaded:
+            self._loaded, self._reached = None, progress
 
     def _rows(self, loaded: Reached | None) -> Iterator[object]:
         reading, demand = self.reading, Demand(bound=1, singly=shares_state(self.plan))
@@ -356,6 +376,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
                 yield row
             if single_until is not None and rows >= single_until:
                 demand.bound = None
+        self._end(loaded, progress)
 
     def __iter__(self) -> Iterator[Any]:
         return self._rows(self._prepare())
@@ -372,6 +393,7 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
             demand.bound = size if is_stepwise else None
             progress.place, self._reached = (reader.position, progress.place[1] + len(chunk)), progress
             yield batch
+        self._end(loaded, progress)
 
     def chunks(self, size: int) -> Iterator[TableChunk]:
         """Iterate over chunks of `size` rows, to which no format has been applied."""
@@ -397,14 +419,14 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         state: dict[str, object] = {"version": STATE_VERSION, "data": self.identity, "place": self._place()}
         state |= {"entropy": self.shuffle_seeds, "epoch": self.epoch, "reshuffles": self.reshuffles}
         state |= {"layout": self.layout, "start": None}
-        reached = self._loaded or (self._reached and self._reached())
+        reached = self._reached() if self._reached else self._loaded
         if reached is not None:
             state |= reached._asdict() | {"start": reached.start.to_json()}
         return copy.deepcopy(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from this state, unless `set_epoch` has asked for a later epoch or is called
-        next.
+        """Make iterations go on from this state until one has ended, unless `set_epoch` has asked for a later epoch or
+        is called next.
         """
         state = copy.deepcopy(dict(state_dict))
         if state.get("version") != STATE_VERSION:
@@ -417,8 +439,10 @@ class StreamBase(Transfers, Reshuffled, torch.utils.data.IterableDataset[Any]):
         start = state.get("start") and PassStart(**state["start"])
         if state.get("key") is not None:
             start = PassStart.of_first_release(epoch, state["key"], state["common"], state["cuts"], bool(self.ranks))
-        self._loaded_place, self._reached = state["place"], None
-        self._loaded = None if start is None else Reached(epoch, reshuffles, start, state["position"], state["rows"])
+        self._loaded_place, self._reached, self._loaded = state["place"], None, None
+        if start is not None:
+            ended = state.get("ended", True)  # The first release did not say.
+            self._loaded = Reached(epoch, reshuffles, start, state["position"], state["rows"], ended)
         # torchdata hands a state over only as iteration begins, which is after the user's `set_epoch`.
         if not (self._epoch_is_waiting and self.epoch > epoch):
             self.set_epoch(epoch)

@@ -22,12 +22,13 @@ from feedline.datasets._stream.file_shards import narrowed
 from feedline.datasets._stream.generator_shards import GeneratorShards
 from feedline.datasets._stream.layouts import Layouts
 from feedline.datasets._stream.packing import Pack
-from feedline.datasets._stream.steps import Filter, Map
+from feedline.datasets._stream.steps import Filter, Map, StreamCall
 from feedline.datasets._types import Transform
 from feedline.datasets.features import Feature, Features
 from feedline.datasets.info import DatasetInfo
 from feedline.streams.applying import Apply, Function, V
 from feedline.streams.plan import Plan, Shuffling
+from feedline.streams.sides import note_side
 from feedline.streams.source import Source
 from feedline.streams.steps import Change, Group, Repeat, Seeded, Slice
 
@@ -126,10 +127,14 @@ class IterableDataset(StreamBase):
         if (step := Slice(self.plan, start, stop)).pins:
             for lot in self.lots:
                 lot.add_side(step.side)
+        note_side(Slice(self.layouts.current, start, stop))
         return self.then(lambda plan: Slice(plan, start, stop))
 
     def take(self, n: int) -> Self:
-        """The first `n` rows. They are the same rows in every epoch, so they never overlap with those of `skip(n)`.
+        """The first `n` rows. After a shuffle, `set_epoch` picks new ones.
+
+        If a `skip` is made of the same stream, or there are several ranks, they are the same rows in every epoch. So
+        they never overlap with those of `skip(n)`.
 
         >>> validation, train = stream.take(1000), stream.skip(1000)
         """
@@ -165,11 +170,13 @@ class IterableDataset(StreamBase):
 
     # Computing
 
-    def _apply(self, function: Function[TableChunk, V]) -> Self:
+    def _apply(self, function: Function[TableChunk, V], first: Function[TableChunk, V] | None = None) -> Self:
+        """`first` stands for the function in the first layout."""
         for earlier in filter(None, (step.effects for step in self.plan.walk())):
             function.effects.changes |= function.effects.reaches & earlier.changes  # It reads what that one writes.
         work = Seeded(function)
-        return self._each_its_way(lambda plan, is_current: Apply(plan, work, ordered=is_current))
+        works = {True: work, False: work if first is None else Seeded(first)}
+        return self._each_its_way(lambda plan, is_current: Apply(plan, works[is_current], ordered=is_current))
 
     def map(
         self,
@@ -192,7 +199,9 @@ class IterableDataset(StreamBase):
         call = _call(function or nothing, with_indices, input_columns, batched, batch_size, fn_kwargs)
         removed, declared = listed(remove_columns or ()), features and Features(features)
         call = dataclasses.replace(call, remove_columns=removed, features=declared, missing=ABSENT)
-        return self._apply(Map(call, self._format, drop_last_batch))
+        current = copy.copy(first := Map(call, self._format, drop_last_batch))  # The two share their effects.
+        current.call = StreamCall(**vars(call))
+        return self._apply(current, first)
 
     def filter(
         self,

@@ -92,6 +92,7 @@ class Source(Plan[C]):
     chosen: range  # The numbers of the shards in use.
     shuffling: Shuffling | None = None
     parts: tuple[Part, ...] = ()
+    sides: set[str] = dataclasses.field(default_factory=set)  # Shared by all its copies. See `streams.sides`.
 
     @classmethod
     def of(cls, shards: Shards[C]) -> Source[C]:
@@ -158,6 +159,9 @@ class Source(Plan[C]):
     def reordered(self, shuffling: Shuffling) -> Plan[C]:
         if (earlier := self.shuffling) is not None:
             seed = None if None in (earlier.seed, shuffling.seed) else derive(earlier.seed or 0, shuffling.seed or 0)
+            if seed is None and shuffling.thorough:  # The lot is then the seed, and the given ones must count too.
+                given = (each.seed for each in (earlier, shuffling) if each.seed is not None)
+                shuffling = shuffling._replace(branch=(*earlier.branch, *shuffling.branch, *given))
             size = max(earlier.buffer_size, shuffling.buffer_size)
             rows, lot = earlier.rows or shuffling.rows, shuffling.lot or earlier.lot
             shuffling = shuffling._replace(seed=seed, buffer_size=size, rows=rows, lot=lot)

@@ -15,7 +15,7 @@ from feedline.core.keys import derive
 from feedline.core.stream import C, Chunks, Context, Cursor, Demand, Reader, Result
 from feedline.core.user_code import generators
 from feedline.streams.identity import StepIdentity
-from feedline.streams.plan import Local, Plan, Shuffling, Step, Window
+from feedline.streams.plan import Local, Plan, Shuffling, Step, Window, for_input
 
 Count = TypeVar("Count", int, Indices)
 _In = TypeVar("_In", contravariant=True)
@@ -75,15 +75,16 @@ def key_of(step: Plan[C], context: Context) -> int:
 class Slice(Step[C]):
     """The rows from `start` up to `stop`, for `take` and `skip`.
 
-    It picks the same rows in every epoch if its input ends, so that a `take` and a `skip` never overlap. A later
-    shuffle or split therefore leaves that input alone, and an earlier shuffle only reorders the picked rows in later
-    epochs.
+    If its input ends, it picks from the order of one `epoch`, so that a `take` and a `skip` never overlap. A later
+    shuffle or split therefore leaves that input alone, and an earlier shuffle only reorders the picked rows in other
+    passes.
     """
 
     start: int
     stop: int | None
     reorders: bool = True
     anew: bool = False  # If so, it takes from whatever order its input has this time.
+    epoch: int = 0  # See `streams.sides`.
 
     @property
     def endless(self) -> bool:
@@ -91,7 +92,7 @@ class Slice(Step[C]):
 
     @property
     def pins(self) -> bool:
-        """Whether it holds its input to the order of the first epoch."""
+        """Whether it holds its input to the order of its `epoch`."""
         return not (self.anew or self.upstream.endless) and (self.start, self.stop) != (0, None)
 
     @property
@@ -117,12 +118,22 @@ class Slice(Step[C]):
     def describe(self) -> str:
         return f"skip {self.start}" if self.stop is None else f"take {self.stop}"
 
+    def _held(self, context: Context) -> Context:
+        """The context in which its input has the order of its `epoch`. User code still draws anew in each lap."""
+        if not self.epoch:
+            return dataclasses.replace(context, pinned=len(context.lap))
+        if context.lap:
+            lap = derive(0, *context.lap)
+            context = dataclasses.replace(for_input(context, lap), common=derive(context.common, lap), lap=())
+        return dataclasses.replace(context, epoch=self.epoch)
+
     def open(self, context: Context, cursor: Cursor) -> Chunks[C]:
         if self.pins:
-            if self.reorders and any(context.turn) and self._shuffling is not None:
+            is_later = context.turn[0] != self.epoch or any(context.turn[1:])
+            if self.reorders and is_later and self._shuffling is not None:
                 yield from Window(dataclasses.replace(self, reorders=False), self._shuffling).open(context, cursor)
                 return
-            context = dataclasses.replace(context, pinned=len(context.lap))
+            context = self._held(context)
             for lot in filter(None, (step.lot for step in self.upstream.walk())):
                 lot.sides_read.add(self.side)
         position, index = cursor or ([None, self.start], self.start)

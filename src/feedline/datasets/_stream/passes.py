@@ -15,6 +15,7 @@ from feedline.datasets._stream.layouts import FIRST, Layouts
 from feedline.streams.lanes import Cuts
 from feedline.streams.plan import Part, Plan, Stride
 from feedline.streams.reshuffling import reshuffled
+from feedline.streams.sides import is_one_side, picked_in
 from feedline.streams.source import Source
 
 
@@ -32,6 +33,7 @@ class PassStart:
     common: int = 0
     user_seeds: Sequence[int] | None = None
     cuts: Cuts = ()
+    picks_in: int = 0  # The epoch from whose order each `take` and `skip` picks.
 
     @classmethod
     def of_first_release(cls, epoch: int, key: int, common: int, cuts: Cuts, split: bool) -> PassStart:
@@ -45,6 +47,14 @@ class PassStart:
 
     def plan(self, layouts: Layouts) -> Plan[TableChunk]:
         plan = layouts.numbered(self.layout)
+        if self.picks_in:
+            if is_one_side(plan):
+                raise ValueError(
+                    f"This state was saved while the stream's take or skip picked from epoch {self.picks_in}. The "
+                    "other side has been made since, and the two would overlap. Make it once this pass has begun, or "
+                    "begin another epoch with set_epoch."
+                )
+            plan = picked_in(plan, self.picks_in)
         return reshuffled(plan, self.filters_divide) if self.reshuffles else plan
 
     def context(self, demand: Demand, worker: WorkerInfo | None = None) -> Context:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -20,7 +20,9 @@ from feedline.datasets._formats.encoding import check_columns
 from feedline.datasets._formats.formatting import Format
 from feedline.datasets._formats.source import TableSource
 from feedline.datasets._map.calls import Call
+from feedline.datasets._map.rows import DELETED, Row
 from feedline.datasets._stream.chunk import TableChunk
+from feedline.datasets._types import Example
 from feedline.datasets.features import from_type, is_media
 from feedline.streams.applying import Computed
 from feedline.streams.identity import StepIdentity
@@ -30,6 +32,21 @@ _AWAITED = 64  # The fewest calls of a coroutine function to have under way toge
 
 
 R = TypeVar("R", "_Verdicts", "_Written")
+
+
+class StreamCall(Call):
+    """Merges as the streams of `datasets` do: the result is laid over the columns that the function was given.
+
+    So deleting a key drops no column, and assigning one counts only if the row is returned. A value that is edited in
+    place counts in any case.
+    """
+
+    def _update(self, source: TableSource, row: Row, result: object) -> Example:
+        if result is row:
+            row.written = {name: value for name, value in row.written.items() if value is not DELETED}
+        elif type(result) is dict or isinstance(result, Mapping):
+            result, row.written = dict(result), {}
+        return super()._update(source, row, result)
 
 
 class _UntilError:
