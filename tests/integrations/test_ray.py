@@ -35,9 +35,10 @@ JOB = """
         return {"node": ray.get_runtime_context().get_node_id()}
 
     def same_as_local(dataset, size, **options):
-        local, away = (DataLoader(dataset(), size, seed=0, **options, **more) for more in ({}, ON_RAY))
-        for ours, theirs in itertools.zip_longest(away, local):
-            assert_same(ours, theirs)
+        places = {}, {"num_workers": 2}, ON_RAY
+        inline, local, away = (DataLoader(dataset(), size, seed=0, **options, **more) for more in places)
+        for ours, theirs, plain in itertools.zip_longest(away, local, inline):
+            assert_same([ours, theirs], [plain] * 2)
             assert through_json(away.state_dict()) == through_json(local.state_dict())
         return ours or theirs
 

@@ -24,6 +24,8 @@ _LAYOUTS |= {"BGR": (3, 2, -1), "BGRX": (4, 2, -1), "BGRA": (4, 2, -1)}
 
 def _in_place(image: Any, data: bytes) -> NDArray[np.uint8] | None:
     """A view of rows that lie uncompressed and in one piece."""
+    if not image.tile:  # The file is damaged, and Pillow will say so.
+        return None
     (width, height), (codec, _, start, arguments) = image.size, image.tile[0]
     if codec != "raw":
         return None
