@@ -141,7 +141,9 @@ def jpegs(arguments):
 
 
 def tensors(arguments):
-    dataset = STOCK.TensorDataset(torch.randn(500_000, 48), torch.arange(500_000))
+    # NumPy makes them, since a process that is forked after torch has used its threads can hang.
+    columns = np.random.rand(500_000, 48).astype(np.float32), np.arange(500_000)
+    dataset = STOCK.TensorDataset(*map(torch.from_numpy, columns))
     sides = (functools.partial(data.DataLoader, dataset, 192, True) for data in (STOCK, feedline.data))
     report("tensors", len(dataset), *sides, WORKER_SETTINGS[:2])
 
