@@ -6,6 +6,7 @@ The deliberate differences, from docs/migrating.md, and how a program allows for
 - An iterable that does not shard itself comes once. torch runs it with one worker.
 - Our `DistributedSampler` reshuffles without `set_epoch`. Programs that use it call `set_epoch`.
 - `StatefulDataLoader` draws a seed of its own. Its programs use samplers that bring their own randomness.
+- With workers, torch opens a sampler that it does not batch twice. No such sampler here draws as it is opened.
 - An older iterator goes on when a newer one takes the persistent workers. Such programs keep one at a time.
 """
 
@@ -69,6 +70,8 @@ def generate(rng):
     shards = rng.choice(["info", "info", "attribute", "environment", None]) if iterable else None
     init_fn = shards if shards in ("attribute", "environment") else rng.choice([None, None, "harmless"])
     batch_size = rng.choice([None, 1, 2, 3, 4, 16])
+    if workers and batch_size is None and order == "EagerShuffling":
+        order = "Shuffling"
     persistent = workers > 0 and rng.random() < 0.3 and not (resumes and dataset == "ByEpoch")
     kinds = ["pass", "pass", "length", "reseed", "set_epoch"]
     if not (workers and {dataset, order} & _REMEMBERING):

@@ -396,7 +396,7 @@ STEPS = {
     "stratify": lambda m, d, r, _: (
         d.with_format().class_encode_column("kind").train_test_split(0.5, stratify_by_column="kind", seed=1)["test"]
     ),
-    "classes": lambda m, d, r, _: d.class_encode_column(r.choice(["kind", "flag"])),
+    "classes": lambda m, d, r, _: d.with_format().class_encode_column(r.choice(["kind", "flag"])),
 }
 WEIGHTS = [{"map impurely": 4, "map editing": 3, "map rows": 3, "format": 3, "filter": 2}.get(n, 1) for n in STEPS]
 
