@@ -407,6 +407,8 @@ class Program:
             return False
         if name == "take" and self.has(_WITH_STATE) and self.way != "whole":
             return False
+        if name == "take" and self.has(_FAILING):  # The row that `datasets` reads beyond it may be the one that fails.
+            return False
         if name == "repeat" and self.has(_WITH_STATE) and self.has({"take"}):
             return False
         if name == "failing" and self.has({"noting generator", "noting"}):
