@@ -6,7 +6,7 @@ and in our own. The deliberate differences are rows of docs/migrating.md:
 - A shuffle has another order, so it comes last, and only the items are compared.
 - Each item comes once for any number of workers, so with workers the peer is one fresh pass without any.
 - Our loader seeds the functions of a pipe, so those that draw are compared only outside it.
-- Two iterators of one pipe are each a whole pass, where torch raises.
+- Two iterators of one pipe are each a whole pass, where torch raises. A user's own class, read directly, raises too.
 """
 
 import collections
@@ -425,7 +425,8 @@ def check(seed):
             else:
                 check_passes(program)
             restarts = program.source == "own iterator" or names & {"own pairs", "own iterator"}
-            if program.host in ("direct", "ours") and names <= PURE.keys() and not restarts:
+            raises = program.host == "direct" and [name for name, _ in program.steps[-1:]] == ["own running sum"]
+            if program.host in ("direct", "ours") and names <= PURE.keys() and not restarts and not raises:
                 check_nested(program)
     except Exception as error:
         error.add_note(f"Seed {seed}: {program}")
