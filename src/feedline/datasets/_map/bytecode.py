@@ -22,7 +22,7 @@ class References(NamedTuple):
     attributes: set[str]
     texts: set[str]
     imports: list[Import]
-    opened: set[str]  # The globals, attributes and closure variables that are used for more than `x in name`.
+    opened: set[str]  # The globals, attributes and closure variables that are used for more than `in` and `len`.
 
 
 @functools.lru_cache(1024)
@@ -30,7 +30,8 @@ def references(code: CodeType) -> References:
     found = References(set(), set(), {text for text in code.co_consts if type(text) is str}, [], set())
     steps = instructions_of(code)
     for number, step in enumerate(steps):
-        if (step.opcode in dis.hasname or step.opname.endswith("_DEREF")) and not _is_tested(steps, number):
+        is_named = step.opcode in dis.hasname or step.opname.endswith("_DEREF")
+        if is_named and not _is_tested(steps, number) and not _is_counted(steps, number):
             found.opened.add(step.argval)
         if step.opname == "IMPORT_NAME":
             found.imports.append(Import(step.argval, steps[number - 1].argval, steps[number - 2].argval))
@@ -50,6 +51,18 @@ def references(code: CodeType) -> References:
 def _is_tested(steps: list[dis.Instruction], number: int) -> bool:
     """Whether what this step gives is the right side of an `in`."""
     return steps[number + 1].opname == "CONTAINS_OP"
+
+
+def _is_counted(steps: list[dis.Instruction], number: int) -> bool:
+    """Whether this step loads the name in `len(name)`."""
+    before, after = steps[number - 1], next(step for step in steps[number + 1 :] if step.opname != "PRECALL")
+    is_variable = steps[number].opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+    return is_variable and (before.opname, before.argval, after.opname, after.argval) == (
+        "LOAD_GLOBAL",
+        "len",
+        "CALL",
+        1,
+    )
 
 
 def _is_counted_or_sorted(steps: list[dis.Instruction], number: int) -> bool:

@@ -8,7 +8,7 @@ Of a module or a class only the members are read whose names the code uses. Read
 so they wait in a list until no new name turns up.
 
 A set of strings has another order in each process. That order counts, unless the set is held under a name that the code
-uses only for `x in name`.
+uses only for `x in name` or `len(name)`.
 """
 
 from __future__ import annotations
