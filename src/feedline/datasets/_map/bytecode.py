@@ -55,14 +55,12 @@ def _is_tested(steps: list[dis.Instruction], number: int) -> bool:
 
 def _is_counted(steps: list[dis.Instruction], number: int) -> bool:
     """Whether this step loads the name in `len(name)`."""
-    before, after = steps[number - 1], next(step for step in steps[number + 1 :] if step.opname != "PRECALL")
+    before = steps[number - 1]
     is_variable = steps[number].opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-    return is_variable and (before.opname, before.argval, after.opname, after.argval) == (
-        "LOAD_GLOBAL",
-        "len",
-        "CALL",
-        1,
-    )
+    if not is_variable or (before.opname, before.argval) != ("LOAD_GLOBAL", "len"):
+        return False
+    after = next(step for step in steps[number + 1 :] if step.opname != "PRECALL")
+    return (after.opname, after.argval) == ("CALL", 1)
 
 
 def _is_counted_or_sorted(steps: list[dis.Instruction], number: int) -> bool:
